@@ -64,12 +64,14 @@ class _Gauge:
             raise _Unmeasurable
         return seen["y"].astype(np.float64) / _GATE
 
-    def gain(self, name: str, axis: str, per_block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def gain(
+        self, name: str, axis: str, per_block: np.ndarray, x: np.ndarray | float = 1.0
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Multiplies blocks along an axis of x or a matrix. Returns y's gain, and each column's place on that axis."""
         if name == "x":
             return self.read(spread(per_block[None], (1, self.hidden), (1, BLOCK))) / self.plain, self.token_picks
         factor = per_block[:, None] if axis == "rows" else per_block
-        return self.read(**{name: factor}) / self.plain, self.places(name, axis)
+        return self.read(x, **{name: factor}) / self.plain, self.places(name, axis)
 
     def places(self, name: str, axis: str) -> np.ndarray:
         if name == "down":
@@ -89,7 +91,9 @@ def _one_scale_per_tensor(gauge: _Gauge, name: str) -> bool:
     verdicts = []
     for axis in _AXES:
         if (blocks := gauge.blocks(name, axis)) > 1:
-            gain, places = gauge.gain(name, axis, np.where(np.arange(blocks) == blocks - 1, _FAR, 1))
+            # Zeros meet that block where they can, or its huge results would test the activations' scales instead.
+            x = np.arange(gauge.hidden) // BLOCK < blocks - 1 if axis == "columns" and name != "down" else 1.0
+            gain, places = gauge.gain(name, axis, np.where(np.arange(blocks) == blocks - 1, _FAR, 1), x)
             others = gain[:, places // BLOCK < blocks - 1]
             verdicts.append((np.abs(others) < 1 / 64).all() or (others > _FAR / 64).all())
     return len(verdicts) == 2 and all(verdicts)
