@@ -12,8 +12,9 @@ from typing import Any
 from numoe.fuzzing.blueprint import ACTIVATIONS, LIMITS
 from numoe.fuzzing.features import FEATURES
 from numoe.fuzzing.findings import Finding
+from numoe.fuzzing.isolation import CALL_TIMEOUT
 from numoe.fuzzing.precision import PRECISIONS
-from numoe.fuzzing.search import CALL_TIMEOUT, fuzz, rerun
+from numoe.fuzzing.search import fuzz, rerun
 from numoe.fuzzing.targets import TARGETS
 
 _LOGGED_EVERY = 50
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", metavar="SIZES", help="the sizes allowed: 128, or 1,7,64, or 1-512")
     add("--without", action="append", default=[], metavar="NAMES", help=f"features to turn off: {', '.join(FEATURES)}")
     add("--time-limit", type=float, metavar="SECONDS", help="stop after this long")
-    add("--call-timeout", type=float, default=CALL_TIMEOUT, metavar="SECONDS", help="a longer call is a hang")
+    add("--call-timeout", type=float, metavar="SECONDS", help=f"a longer call is a hang (default: {CALL_TIMEOUT:g})")
     add("--no-isolate", dest="isolate", action="store_false", help="call the kernel in this process, for a debugger")
     add("--save", type=Path, metavar="FILE", help="where to save a finding (default: a new finding-<pitfall>.npz)")
     add("--replay", type=Path, metavar="FILE", help="make only the calls of a saved finding")
@@ -57,8 +58,8 @@ def _replay(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 def _search(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
         raise ValueError(f"--save must name a file in a folder that exists, not {arguments.save}")
-    names = ("format", "examples", "seed", "target", "activation", "time_limit", "isolate", "call_timeout")
-    options = {name: getattr(arguments, name) for name in names}
+    names = ("format", "examples", "seed", "target", "activation", "arrays", "time_limit", "isolate", "call_timeout")
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     options |= {name: _parse_sizes(name, getattr(arguments, name)) for name in LIMITS}
     without = " ".join(arguments.without).replace(",", " ").split()
     lines = count(1)
@@ -69,7 +70,7 @@ def _search(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
         elif next(lines) % _LOGGED_EVERY == 0 or not line.endswith("passed"):
             print(line, file=sys.stderr)
 
-    report = fuzz(arguments.kernel, arrays=arguments.arrays or "numpy", without=without, progress=show, **options)
+    report = fuzz(arguments.kernel, without=without, progress=show, **options)
     if sys.stderr.isatty():
         show("")
     result, text = report.as_dict(), str(report)

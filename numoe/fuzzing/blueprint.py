@@ -1,7 +1,7 @@
 """A case in a few numbers, and the space of those that a user allows."""
 
 import operator
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +24,8 @@ LIMITS = {
 # Unless the user names token counts, they stay low enough for these.
 _MOST_PRODUCTS = 2**29
 _MOST_ELEMENTS = 2**22
+_MOST_WEIGHTS = 2**26  # In one stack of matrices. Beside large sizes that the user names, the others give way.
+_ENOUGH_EXPERTS = 4
 
 Sizes = int | Iterable[int] | None
 
@@ -61,10 +63,17 @@ class Space:
     """The sizes and features that a kernel claims to support."""
 
     def __init__(
-        self, sizes: Mapping[str, Sizes], without: str | Iterable[str] = (), activation: str = "silu", multiple: int = 1
+        self,
+        sizes: Mapping[str, Sizes],
+        without: str | Iterable[str] = (),
+        activation: str = "silu",
+        multiple: int = 1,
+        target: str = "experts",
     ) -> None:
         one_of("activation", activation, ACTIVATIONS)
-        self.activation, self._multiple = activation, multiple
+        self.activation, self._multiple, self._target = activation, multiple, target
+        if not isinstance(without, Iterable):
+            raise TypeError(f"without must be a feature's name or an iterable of them, not {without!r}")
         self.without = frozenset([without] if isinstance(without, str) else without)
         if unknown := self.without - FEATURES.keys():
             raise ValueError(f"without names {min(map(repr, unknown))}; the features are {', '.join(FEATURES)}")
@@ -87,11 +96,22 @@ class Space:
         self.sizes[name] = sizes
 
     def excluding(self, features: Iterable[str]) -> "Space":
-        return Space(self.named, self.without | set(features), self.activation, self._multiple)
+        return Space(self.named, self.without | set(features), self.activation, self._multiple, self._target)
+
+    def _limit_weights(self, size: dict[str, int]) -> None:
+        """The longer side goes last, since its length is what a case is there to test."""
+        for name in ("num_experts", *sorted(("hidden", "width"), key=size.__getitem__)):
+            weights = size["num_experts"] * size["hidden"] * size["width"]
+            if weights > _MOST_WEIGHTS and name not in self.named:
+                affordable = max(size[name] * _MOST_WEIGHTS // weights, _ENOUGH_EXPERTS)
+                index = bisect_right(self.sizes[name], min(size[name], affordable))
+                size[name] = self.sizes[name][max(index - 1, 0)]
 
     def fit(self, blueprint: Blueprint) -> Blueprint:
         """The nearest blueprint that is allowed."""
         size = {name: _nearest(allowed, getattr(blueprint, name)) for name, allowed in self.sizes.items()}
+        if self._target != "router":
+            self._limit_weights(size)
         if size["top_k"] > size["num_experts"]:
             size["top_k"] = self.sizes["top_k"][bisect_left(self.sizes["top_k"], size["num_experts"] + 1) - 1]
         if "tokens" not in self.named:

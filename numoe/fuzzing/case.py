@@ -100,7 +100,8 @@ class Case(ABC):
 
 def by_name(result: Any, names: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(result, tuple | list) or len(result) != len(names):
-        raise TypeError(f"it is a {type(result).__name__}, not a tuple ({', '.join(names)})")
+        length = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+        raise TypeError(f"it is a {type(result).__name__}{length}, not a tuple ({', '.join(names)})")
     return dict(zip(names, result, strict=True))
 
 

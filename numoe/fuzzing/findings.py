@@ -29,6 +29,7 @@ class Finding:
     check: str
     features: tuple[str, ...]  # The extras that shrinking could not remove.
     arrays: str
+    call_timeout: float
     _symptom: Symptom = field(repr=False)
 
     @property

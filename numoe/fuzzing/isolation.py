@@ -19,6 +19,7 @@ import cloudpickle
 from numoe.fuzzing.case import Case, Symptom
 from numoe.fuzzing.runner import OUT_OF_TIME, Interrupted, Kernel, LocalRunner, Outcome
 
+CALL_TIMEOUT = 60.0
 _START = "import sys; sys.path[:] = sys.argv[1:]; from numoe.fuzzing.isolation import serve; serve()"
 _LEAST_START_SECONDS = 120  # Importing a large library is no hang.
 _LONGEST_WAIT = 86400.0
@@ -83,11 +84,12 @@ class IsolatedRunner:
             self.close()
         finally:
             watchdog.cancel()
-        if time.monotonic() - began < 0.99 * patience:
+        waited = time.monotonic() - began
+        if waited < 0.99 * patience:
             how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             return Symptom("crashed", f"the process {how}")
         if patience < timeout:
-            raise Interrupted(OUT_OF_TIME)
+            raise Interrupted(f"{OUT_OF_TIME} after {waited:.0f} s without an answer")
         return Symptom("hung", f"there was no answer in {timeout:g} s")
 
 
@@ -98,6 +100,9 @@ def serve() -> None:
     os.dup2(2, 1)  # What the kernel prints must not reach the answers.
     sys.stdout = sys.stderr
     faulthandler.enable()
+    if sys.platform != "win32":  # A worker that the kernel forks would keep the pipes open, and so hide its death.
+        for pipe in (requests.raw, answers.raw):
+            os.register_at_fork(after_in_child=pipe.close)
 
     def answer(message: Any) -> None:
         pickle.dump(message, answers)

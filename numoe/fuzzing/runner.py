@@ -17,6 +17,7 @@ from numoe.testing.bits import to_numpy
 
 Kernel = Callable[..., Any]
 Outcome = Arrays | Symptom
+_PACKAGE, _LIBRARIES = Path(__file__).parent, Path(np.__file__).parents[1]
 _ROW_PADDING = 32  # Elements, so that padded rows stay aligned for any vector load.
 
 
@@ -93,8 +94,19 @@ def _converter(arrays: str) -> Callable[[np.ndarray], Any]:
 
 
 def _describe(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {str(error).strip()} ({Path(frame.filename).name}, line {frame.lineno})"
+    """The error, where it was raised and, if that was in a library, the kernel's own line."""
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if _PACKAGE not in Path(frame.filename).parents]
+    own = [frame for frame in frames if _LIBRARIES not in Path(frame.filename).parents]
+    places = dict.fromkeys(f"{Path(frame.filename).name}, line {frame.lineno}" for frame in frames[-1:] + own[-1:])
+    return f"{type(error).__name__}: {str(error).strip()}" + (f" ({', from '.join(places)})" if places else "")
+
+
+def _read(name: str, part: Any) -> np.ndarray:
+    array = part if isinstance(part, np.ndarray) else to_numpy(part, name)
+    if not np.can_cast(array.dtype, np.float64):
+        raise TypeError(f"{name} is {array.dtype}; it must hold real numbers of at most 64 bits")
+    return np.array(to_numpy(array, name))
 
 
 def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
@@ -132,7 +144,7 @@ class LocalRunner:
             return Symptom("crashed" if self._device_lost else "raised", _describe(error))
         try:
             parts = case.unpack(result)
-            seen = {name: np.array(to_numpy(part, name)) for name, part in parts.items()}
+            seen = {name: _read(name, part) for name, part in parts.items()}
         except (TypeError, ValueError) as error:
             return Symptom("wrong_type", f"the result cannot be read: {error}")
         (earlier, copies), self._last = self._last, (parts, seen)

@@ -16,14 +16,12 @@ from numoe.fuzzing.case import Symptom
 from numoe.fuzzing.features import CHECKS, MAY_REFUSE
 from numoe.fuzzing.findings import Finding, Report
 from numoe.fuzzing.investigation import Investigation
-from numoe.fuzzing.isolation import IsolatedRunner
+from numoe.fuzzing.isolation import CALL_TIMEOUT, IsolatedRunner
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.runner import Interrupted, Kernel, LocalRunner, Runner
 from numoe.fuzzing.session import Examiner, Session, Trial
 from numoe.fuzzing.storage import load_finding
 from numoe.fuzzing.targets import resolve_target
-
-CALL_TIMEOUT = 60.0
 
 
 def fuzz(
@@ -53,12 +51,15 @@ def fuzz(
     """
     case_type, format = resolve_target(target, format)
     sizes = {"tokens": tokens, "num_experts": num_experts, "top_k": top_k, "hidden": hidden, "width": width}
-    space = Space(sizes, without, activation, PRECISIONS[format].row_multiple).excluding(PRECISIONS[format].lacks)
+    precision = PRECISIONS[format]
+    space = Space(sizes, without, activation, precision.row_multiple, target).excluding(precision.lacks)
     examples, seed = _whole("examples", examples, 1), _whole("seed", seed, 0)
+    if not (progress is None or callable(progress)):
+        raise TypeError(f"progress must be a function that takes a line of text, not {progress!r}")
     deadline = math.inf if time_limit is None else time.monotonic() + _seconds("time_limit", time_limit)
     with closing(_runner(kernel, arrays, isolate, call_timeout, deadline)) as runner:
         session = Session(runner, deadline, case_type, format, space)
-        return _Search(session, arrays, progress or (lambda line: None)).run(examples, seed)
+        return _Search(session, arrays, float(call_timeout), progress or (lambda line: None)).run(examples, seed)
 
 
 def check(kernel: Kernel | str, **options: Any) -> Report:
@@ -73,7 +74,7 @@ def check(kernel: Kernel | str, **options: Any) -> Report:
 def replay(kernel: Kernel | str, path: str | PathLike[str], **options: Any) -> None:
     """Makes the calls of a saved finding, and raises AssertionError if the kernel still fails.
 
-    The options are `arrays` (by default as when it was found), `isolate` and `call_timeout`.
+    The options are `isolate`, and `arrays` and `call_timeout`, which by default are as when it was found.
     """
     __tracebackhide__ = True
     if finding := rerun(kernel, path, **options):
@@ -86,11 +87,12 @@ def rerun(
     *,
     arrays: str | None = None,
     isolate: bool = False,
-    call_timeout: float = CALL_TIMEOUT,
+    call_timeout: float | None = None,
 ) -> Finding | None:
     """The saved finding with today's evidence, or None if the kernel passes."""
     finding = load_finding(path)
-    with closing(_runner(kernel, arrays or finding.arrays, isolate, call_timeout, math.inf)) as runner:
+    timeout = finding.call_timeout if call_timeout is None else call_timeout
+    with closing(_runner(kernel, arrays or finding.arrays, isolate, timeout, math.inf)) as runner:
         if finding.check == "capture" and not runner.can_capture():
             raise TypeError("the finding is about capture and replay, but the kernel has no `capture`")
         symptom = Examiner(runner).examine(finding.case, finding.check, finding.history)
@@ -115,8 +117,8 @@ def _runner(kernel: Kernel | str, arrays: str, isolate: bool, call_timeout: floa
 
 
 class _Search:
-    def __init__(self, session: Session, arrays: str, progress: Callable[[str], None]) -> None:
-        self._session, self._arrays, self._progress = session, arrays, progress
+    def __init__(self, session: Session, arrays: str, call_timeout: float, progress: Callable[[str], None]) -> None:
+        self._session, self._settings, self._progress = session, (arrays, call_timeout), progress
         self._passed: list[Trial] = []
         self._findings: list[Finding] = []
         turned_off = session.space.without.difference(PRECISIONS[session.format].lacks)
@@ -139,9 +141,16 @@ class _Search:
         if tried < examples:
             self._unchecked.append(f"{examples - tried} of {examples} cases: {reason}.")
         if not self._findings:
+            if unreached := self._unreached():
+                self._unchecked.append(f"{', '.join(unreached)}: not reached in {tried} cases.")
             most = max(trial.blueprint.tokens for trial in self._passed)
             self._unchecked.append(f"Batches of more than {most} tokens, and offsets past 2^31.")
         return Report(tuple(self._findings), tuple(session.remarks.values()), tuple(self._unchecked), tried)
+
+    def _unreached(self) -> list[str]:
+        session = self._session
+        reached = {name for trial in self._passed for name in (trial.check, *trial.blueprint.extras)}
+        return sorted({*session.target.extras, *CHECKS} - reached - session.space.without - self._skipped_checks)
 
     def _rule_out_checks(self) -> None:
         session, space = self._session, self._session.space
@@ -184,6 +193,6 @@ class _Search:
         features = tuple(sorted(trial.blueprint.extras))
         case, pitfall = session.build(trial.blueprint), investigation.pitfall
         self._findings.append(
-            Finding(pitfall, case, history, trial.check, features, self._arrays, investigation.symptom)
+            Finding(pitfall, case, history, trial.check, features, *self._settings, investigation.symptom)
         )
         self._unchecked += investigation.unchecked

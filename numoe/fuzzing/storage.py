@@ -18,6 +18,7 @@ import numpy as np
 from numoe.fuzzing.case import Arrays, Symptom
 from numoe.fuzzing.features import CHECKS
 from numoe.fuzzing.findings import Finding
+from numoe.fuzzing.isolation import CALL_TIMEOUT
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.targets import TARGETS
 
@@ -48,7 +49,8 @@ def save_finding(finding: Finding, path: str | PathLike[str]) -> None:
     foreign = {name: array.dtype.name for name, array in arrays.items() if hasattr(ml_dtypes, array.dtype.name)}
     arrays |= {name: arrays[name].view(f"u{arrays[name].itemsize}") for name in foreign}
     header = {"kind": KIND, "version": VERSION, "target": finding.case.target, "format": finding.case.format}
-    details = {"arrays": finding.arrays, "options": {prefix: case.options for prefix, case in calls.items()}}
+    options = {prefix: case.options for prefix, case in calls.items()}
+    details = {"arrays": finding.arrays, "call_timeout": finding.call_timeout, "options": options}
     about = header | finding.as_dict() | details | {"dtypes": foreign, "versions": _versions()}
     buffer = io.BytesIO()  # A failure while packing then leaves an older file as it was.
     np.savez_compressed(buffer, about=np.array(json.dumps(about)), **arrays)  # type: ignore[arg-type]
@@ -95,5 +97,5 @@ def _read(archive: Any) -> Finding:
     if case.expected.keys() != groups["expected"].keys() or (about["check"] == "capture" and len(history) < 2):
         raise _Refusal("parts of it are missing")
     symptom = Symptom(about["symptom"], about["evidence"], groups.get("seen", {}))
-    features = tuple(about["features"])
-    return Finding(about["pitfall"], case, tuple(history), about["check"], features, about["arrays"], symptom)
+    features, settings = tuple(about["features"]), (about["arrays"], float(about.get("call_timeout", CALL_TIMEOUT)))
+    return Finding(about["pitfall"], case, tuple(history), about["check"], features, *settings, symptom)

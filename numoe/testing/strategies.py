@@ -22,10 +22,11 @@ __all__ = ["call_sequences", "cases", "routings", "shapes", "values"]
 _Names = str | Iterable[str]
 
 
-def _space(sizes: dict[str, Sizes], without: _Names, format: str = "fp8_block") -> Space:
+def _space(sizes: dict[str, Sizes], without: _Names, format: str = "fp8_block", target: str = "experts") -> Space:
     # Only the fuzzer can take a refusal for an answer.
     precision = PRECISIONS[format]
-    return Space(sizes, without, multiple=precision.row_multiple).excluding([*MAY_REFUSE, *precision.lacks])
+    space = Space(sizes, without, multiple=precision.row_multiple, target=target)
+    return space.excluding([*MAY_REFUSE, *precision.lacks])
 
 
 def shapes(*, without: _Names = (), **sizes: Sizes) -> st.SearchStrategy[dict[str, int]]:
@@ -60,7 +61,7 @@ def cases(
 ) -> st.SearchStrategy[Case]:
     """Whole calls. `case.check(kernel)` asserts that a kernel answers one rightly."""
     case_type, name = resolve_target(target, format)
-    return plan.blueprints(case_type, _space(sizes, without, name)).map(
+    return plan.blueprints(case_type, _space(sizes, without, name, target)).map(
         lambda blueprint: case_type.build(blueprint, name)
     )
 
@@ -70,5 +71,5 @@ def call_sequences(
 ) -> st.SearchStrategy[list[Case]]:
     """Lists of cases on the same experts, often a small batch after a large one."""
     case_type, name = resolve_target(target, format)
-    sequences = plan.sequences(case_type, _space(sizes, without, name), most=4)
+    sequences = plan.sequences(case_type, _space(sizes, without, name, target), most=4)
     return sequences.map(lambda sequence: [case_type.build(blueprint, name) for blueprint in sequence])

@@ -1,5 +1,6 @@
 """The checks that take more than one call, and the options that steer a run."""
 
+import re
 import time
 from itertools import count
 
@@ -7,6 +8,9 @@ import numpy as np
 import pytest
 
 import numoe
+from numoe.fuzzing import plan
+from numoe.fuzzing.blueprint import Space
+from numoe.fuzzing.targets import TARGETS
 from numoe.testing import faults
 from tests.numoe.fuzzing.kernels import Layer, plain
 
@@ -73,6 +77,47 @@ class FreesTheCapturedWorkspace(Capturing):
 )
 def test_a_fault_is_named_or_called_unknown(kernel, pitfall):
     assert numoe.fuzz(kernel, **SMALL).findings[0].pitfall == pitfall
+
+
+@pytest.mark.parametrize(
+    ("kernel", "evidence"),
+    [
+        (lambda x, *rest: np.full(x.shape, "a"), "y is <U1; it must hold real numbers"),
+        (lambda x, *rest: np.zeros(x.shape, complex), "y is complex128; it must hold real numbers"),
+        (lambda x, *rest: np.stack([x, x.T]), r"\(shape_base.py, line \d+, from test_checks.py, line"),
+        (lambda x, *rest: 1 // 0, r"by zero \(test_checks.py, line \d+\)$"),
+        (lambda x: x, "but 4 were given$"),
+    ],
+)
+def test_the_evidence_points_at_the_kernels_mistake(kernel, evidence):
+    assert re.search(evidence, numoe.fuzz(kernel, tokens=4, **SMALL).findings[0].evidence)
+
+
+def test_a_short_run_lists_the_features_that_it_did_not_reach():
+    def unreached(examples):
+        report = numoe.testing.check(plain, without="outliers", **FEW | {"examples": examples})
+        return [note.partition(":")[0].split(", ") for note in report.unchecked if "not reached" in note]
+
+    (names,) = unreached(3)
+    assert {"strided", "determinism"} <= set(names) and not {"float_scales", "outliers", "capture"} & set(names)
+    assert unreached(75) == []
+
+
+@pytest.mark.parametrize(
+    ("target", "sizes", "most"),
+    [
+        ("experts", {}, (300, 7296, 7296)),
+        ("experts", {"num_experts": 256}, (256, 7296, 7296)),
+        ("experts", {"hidden": 2048, "width": 768}, (42, 2048, 768)),
+        ("experts", {"hidden": 4096, "width": 14336}, (4, 4096, 14336)),
+        ("router", {"hidden": 4096, "width": 14336}, (300, 4096, 14336)),  # It has no weights.
+    ],
+)
+def test_a_real_models_sizes_are_not_multiplied_by_the_tours_largest(target, sizes, most):
+    space = Space(sizes, target=target)
+    tour = [space.fit(trial.blueprint) for trial in plan._tour(TARGETS[target])]
+    assert tuple(np.max([(case.num_experts, case.hidden, case.width) for case in tour], axis=0)) == most
+    assert max(np.prod(case.weight_shape) for case in tour) <= max(2**26, np.prod(most) * ("width" in sizes))
 
 
 def test_a_right_capture_is_checked_and_a_missing_one_is_listed():
@@ -163,6 +208,8 @@ def test_the_time_limit_ends_the_run_and_the_rest_is_listed():
         ({"num_experts": 2, "top_k": 3}, "num_experts has no value that is possible"),
         ({"examples": 0}, "examples must be a whole number from 1"),
         ({"time_limit": float("nan")}, "time_limit must be a positive number"),
+        ({"without": None}, "without must be a feature's name"),
+        ({"progress": True}, "progress must be a function"),
         ({"arrays": "jax"}, "arrays must be 'numpy', 'torch'"),
     ],
 )

@@ -31,13 +31,33 @@ def test_a_crash_is_a_finding_and_replays_in_isolation(tmp_path):
         numoe.testing.replay(kernel, tmp_path / "finding.npz", isolate=True)
 
 
-def test_a_hang_is_a_finding():
+def test_a_hang_is_a_finding_and_replays_with_its_timeout(tmp_path):
     def kernel(x, experts, ids, weights):
         time.sleep(600)
 
     report = numoe.fuzz(kernel, isolate=True, call_timeout=0.5, **ONE_SIZE)
     (finding,) = report.findings
     assert (finding.symptom, finding.evidence) == ("hung", "there was no answer in 0.5 s")
+    finding.save(tmp_path / "finding.npz")
+    with pytest.raises(AssertionError, match=r"no answer in 0\.5 s"):
+        numoe.testing.replay(kernel, tmp_path / "finding.npz", isolate=True)
+
+
+def test_a_forked_worker_does_not_hide_a_crash(tmp_path):
+    done = tmp_path / "done"
+
+    def kernel(*arguments):
+        if os.fork() == 0:
+            for _ in range(200):  # For longer than the timeout.
+                time.sleep(0 if done.exists() else 0.1)
+        os._exit(3)
+
+    numoe.fuzz(lambda *arguments: None, **ONE_SIZE).findings[0].save(tmp_path / "finding.npz")
+    try:
+        with pytest.raises(AssertionError, match="ended with status 3"):
+            numoe.testing.replay(kernel, tmp_path / "finding.npz", isolate=True, call_timeout=15)
+    finally:
+        done.touch()
 
 
 def test_the_time_limit_stops_a_call_that_does_not_return():
