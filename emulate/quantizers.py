@@ -10,11 +10,9 @@ from emulate.elements import element_named
 from emulate.formats import Format
 from emulate.jit import run_jobs
 from emulate.rounding import NO_NOISE, encode, noise_for
-from emulate.scales import SMALLEST_SCALE, block_scales, global_scales, scale_values
+from emulate.scales import ELEMENTS_AT_ONCE, SMALLEST_SCALE, block_scales, global_scales, scale_values
 
 __all__ = ["SMALLEST_SCALE", "Encoded", "code_values", "dequantize", "pack", "quantize", "scale_values", "unpack"]
-
-_ELEMENTS_AT_ONCE = 1 << 18
 
 
 class Encoded(NamedTuple):
@@ -99,7 +97,7 @@ def _bands(encoded: Encoded) -> Iterator[tuple[tuple[Any, ...], Encoded]]:
     """Bands of whole blocks, small enough to stay in the CPU's cache, each with its index into the tensor."""
     *matrices, rows, columns = encoded.shape
     side = encoded.format.block[0] if encoded.format.block else 1
-    height = side * max(1, _ELEMENTS_AT_ONCE // (side * max(1, columns)))
+    height = side * max(1, ELEMENTS_AT_ONCE // (side * max(1, columns)))
     for index in np.ndindex(*matrices):
         matrix = encoded.matrix(index)
         for start in range(0, rows, height):

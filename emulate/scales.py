@@ -11,6 +11,7 @@ from emulate.rounding import encode
 
 SMALLEST_SCALE = 2.0**-126  # Keeps an all-zero block's scale and its inverse finite.
 SMALLEST_GLOBAL_SCALE = 2.0**-100  # Leaves room below it for a block's own scale.
+ELEMENTS_AT_ONCE = 1 << 18
 _E8M0_NAN = 0xFF
 _E8M0_VALUES = np.append(np.ldexp(np.float32(1), np.arange(-127, 128)), np.float32(np.nan))
 
@@ -40,8 +41,10 @@ def global_scales(x: np.ndarray, format: Format) -> np.ndarray:
     """One for each matrix of x [..., rows, columns], or each row."""
     assert format.scale_type is not None
     largest = np.empty(x.shape[:-1], np.uint32)
-    for matrix in np.ndindex(x.shape[:-2]):
-        largest[matrix] = _magnitudes(x[matrix].astype(np.float32)).max(axis=1, initial=0)
+    height = max(ELEMENTS_AT_ONCE // max(x.shape[-1], 1), 1)
+    for matrix, start in product(np.ndindex(x.shape[:-2]), range(0, x.shape[-2], height)):
+        band = (*matrix, slice(start, start + height))
+        largest[band] = _magnitudes(x[band].astype(np.float32)).max(axis=1, initial=0)
     if format.global_scale == "matrix":
         largest = np.asarray(largest.max(axis=-1, initial=0))
     ratio = largest.view(np.float32) / np.float32(format.element_type.largest * format.scale_type.largest)

@@ -1,6 +1,6 @@
-"""Finds the tensors of one layer's MoE block, and reads them one expert at a time."""
+"""Finds the tensors of one layer's MoE block, and reads them one matrix at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -32,16 +32,19 @@ class StoredExperts(NamedTuple):
     def read(self, checkpoint: Checkpoint, formats: Sequence[Format | None], activation: str) -> Experts:
         stacks = [Stack(len(self.matrices), format) for format in formats]
         for index, expert in enumerate(self.matrices):
-            parts = [matrix.read(checkpoint) for matrix in expert]
-            if len(parts) == 2:
-                parts[:1] = _halves(parts[0], self.interleaved)
-            for stack, part in zip(stacks, parts, strict=True):
-                stack.put(index, part)
+            parts = self._parts(expert, checkpoint)
+            for stack in stacks:
+                stack.put(index, next(parts))  # A name for the part would keep it alive while the next is read.
         biases: dict[str, Any] = {}
         if self.biases:
             fused, down = map(checkpoint.read, self.biases)
             biases = {"gate_bias": fused[:, 0::2], "up_bias": fused[:, 1::2], "down_bias": down}
         return Experts(*(stack.quantized() for stack in stacks), activation=activation, **biases)
+
+    def _parts(self, expert: list[StoredMatrix], checkpoint: Checkpoint) -> Iterator[Encoded]:
+        if len(expert) == 2:
+            yield from _halves(expert[0].read(checkpoint), self.interleaved)
+        yield from (matrix.read(checkpoint) for matrix in expert[len(expert) == 2 :])
 
 
 class Block:

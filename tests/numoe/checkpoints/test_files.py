@@ -59,9 +59,11 @@ def test_only_the_shards_of_the_layer_are_needed(model, whole, tmp_path, origina
         numoe.load(tmp_path, layer=4)
 
 
-@pytest.mark.parametrize("format", [None, "fp8_block"])
-def test_loading_peaks_under_twice_the_layers_size(tmp_path, format):
-    small_model(num_local_experts=32).save_pretrained(tmp_path)
+@pytest.mark.parametrize("format", [None, "fp8_block", "nvfp4"])
+def test_loading_peaks_under_twice_the_layers_size(tmp_path, monkeypatch, format):
+    """With as few experts as Mixtral has, one expert's bf16 is nearly half of a layer in FP4."""
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 1)  # Each thread of the quantiser takes a few MB.
+    small_model(num_local_experts=8, hidden_size=1024, intermediate_size=1024).save_pretrained(tmp_path)
     numoe.load(tmp_path, format=format)
     tracemalloc.start()
     try:
