@@ -12,6 +12,7 @@ from numoe.bench.results import KernelRun, Stage, stages_of
 REPLAYS = 25
 FLUSH_BYTES = 512 << 20  # Ten times an H100's L2.
 _PROFILED_REPLAYS = 7
+_REST_REPLAYS, _LONGEST_REST = 200, 1.0  # A pause is as long as so many replays, up to so many seconds.
 _FLUSH_KERNEL = "reduce_kernel"  # Part of the name of torch's kernel for a sum.
 
 
@@ -49,6 +50,12 @@ def replay_times_us(captured: Captured, replays: int = REPLAYS) -> list[float]:
         end.record()
     torch.cuda.synchronize()
     return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def rested_time_us(captured: Captured) -> float:
+    """The median time after a pause. Under load the card lowers its clock, which would favour the first timed."""
+    time.sleep(min(_REST_REPLAYS * replay_times_us(captured, 1)[0] / 1e6, _LONGEST_REST))
+    return statistics.median(replay_times_us(captured))
 
 
 def time_us(call: Callable[[], Any], replays: int = REPLAYS) -> float:

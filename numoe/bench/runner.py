@@ -1,6 +1,5 @@
 """Times cases, numoe beside its peers. Whatever fails is noted in its row, and the run goes on."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -82,7 +81,7 @@ def _time_numoe(row: Row, inputs: Inputs, tactic: str | None) -> torch.Tensor | 
     try:
         call = numoe_call(inputs, tactic=tactic)
         captured = graphs.capture(call)
-        time_us = statistics.median(graphs.replay_times_us(captured))
+        time_us = graphs.rested_time_us(captured)
         if not (captured.result.isfinite().all() and captured.result.any()):
             raise ValueError("the output is all zeros, or not finite")
         row.time_us, row.scratch_bytes, row.host_us = time_us, graphs.scratch_bytes(call), graphs.host_time_us(call)
@@ -105,8 +104,8 @@ def _try_setting(setting: str, build: Callable[[], peers.Pipeline], inputs: Inpu
     try:
         pipeline = build()
         captured = graphs.capture(peer_call(pipeline, inputs))
-        trial.time_us = statistics.median(graphs.replay_times_us(captured))
-        trial.gemms_us = graphs.time_us(pipeline.gemms)
+        trial.time_us = graphs.rested_time_us(captured)
+        trial.gemms_us = graphs.rested_time_us(graphs.capture(pipeline.gemms))
         if not captured.result.isfinite().all():
             trial.failure = "its output is not finite"
         elif ours is not None:

@@ -40,8 +40,11 @@ def stand_in_gpu(monkeypatch):
     profiler = Mock(profile=lambda activities: nullcontext(SimpleNamespace(events=lambda: events)))
     monkeypatch.setattr(graphs, "torch", Mock(cuda=cuda, profiler=profiler, autograd=torch.autograd))
     monkeypatch.setattr(graphs, "host_time_us", partial(graphs.host_time_us, calls=1))
+    pauses = []
+    monkeypatch.setattr(graphs, "time", Mock(wraps=graphs.time, sleep=pauses.append))
     monkeypatch.setattr(runner, "make_weights", partial(inputs.make_weights, device="cpu"))
     monkeypatch.setattr(runner, "numoe_call", partial(inputs.numoe_call, backend="emulate"))
+    return pauses
 
 
 def peer_off_by(**factors):
@@ -58,6 +61,11 @@ def test_a_row_holds_every_figure():
     assert row.host_us > 0 and row.floor_us > 0
     assert row.stages == [Stage("gemm", 10), Stage("scatter", 4)]
     assert row.best_trial("peer").error == pytest.approx(0.01, rel=1e-3)
+
+
+def test_numoe_and_each_peer_start_from_the_same_pause(stand_in_gpu):
+    runner.measure(CASES[:1], {"peer": peer_off_by(near=1.01)})
+    assert stand_in_gpu == [pytest.approx(0.4)] * 3  # numoe, the peer, and its GEMMs alone.
 
 
 def test_failing_peers_spoil_nothing_else():
