@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol, TypeAlias, TypeVar
 
 from ptx.tensor_map import TensorMap
 
@@ -29,6 +29,9 @@ class Buffer:
     address: int  # Counted from the run's `bases[base]`, if there is a base.
     extent: range  # Counted from the pointer; negative strides reach below it.
     base: int | None = None
+
+
+_Placed = TypeVar("_Placed", bound=Buffer | TensorMap)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +81,11 @@ def parameters(arguments: tuple[Any, ...]) -> Iterator[int | float | Buffer | Te
             yield from parameters(argument)
         else:
             yield argument
+
+
+def located(value: _Placed, bases: Sequence[int]) -> _Placed:
+    """With the address that it has in a run."""
+    return value if value.base is None else replace(value, address=bases[value.base] + value.address, base=None)
 
 
 def pack(value: int | float | Buffer | TensorMap, encode: Callable[[TensorMap], bytes]) -> bytes:

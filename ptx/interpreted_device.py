@@ -1,12 +1,11 @@
 """The interpreter behind the device interface. Its addresses are the host's own."""
 
 import ctypes
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from ptx.device import Buffer, Kernel, Launch, Run, interpreter_seed, pack, parameters
+from ptx.device import Buffer, Kernel, Launch, Run, interpreter_seed, located, pack, parameters
 from ptx.interpreter import encode_tensor_map, launch
 from ptx.interpreter.launching import load_program
 from ptx.interpreter.program import Program
@@ -26,19 +25,13 @@ class InterpretedDevice:
     def prepare(self, launches: Sequence[Launch]) -> Run:
         def run(bases: Sequence[int], stream: int) -> None:
             for kernel, blocks, arguments, shared_bytes in launches:
-                values = [_located(value, bases) for value in parameters(arguments)]
+                values = [located(v, bases) if isinstance(v, Buffer | TensorMap) else v for v in parameters(arguments)]
                 declared = self.load(kernel).kernel.parameters
                 packed = [pack(v, encode_tensor_map)[: p.nbytes] for v, p in zip(values, declared, strict=True)]
                 memory = [_memory_of(value) for value in values if isinstance(value, Buffer | TensorMap)]
                 launch(kernel.ptx, packed, memory, blocks, kernel.threads, shared_bytes, interpreter_seed.get())
 
         return run
-
-
-def _located(value: int | float | Buffer | TensorMap, bases: Sequence[int]) -> int | float | Buffer | TensorMap:
-    if isinstance(value, Buffer) and value.base is not None:
-        return dataclasses.replace(value, address=bases[value.base] + value.address, base=None)
-    return value
 
 
 def _memory_of(value: Buffer | TensorMap) -> np.ndarray:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ptx.device import Pointer, Stride
+from ptx.tensor_map import TensorMap
 
 NO_COUNTER = Pointer(0)
 
@@ -54,6 +55,8 @@ class Tokens(NamedTuple):
     global_stride: Stride
     sources: Pointer
     repeats: int
+    mapped: int  # Whether rows are tokens in order, and `map` has them.
+    map: TensorMap
 
 
 class PerRow(NamedTuple):

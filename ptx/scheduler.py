@@ -1,6 +1,8 @@
 """The tile scheduler. It finds a persistent block's tiles from the groups alone, so the host never waits for them.
 
 Tiles are numbered by group, then by column, then by row, so that blocks that run together share weights in L2.
+A tall group is cut into sweeps of rows, so that they share tokens too.
+
 Block b starts with tile b. Given a counter, blocks then take the next as they come free, which keeps neighbouring tiles
 together in time. Without, tiles are dealt backwards, then forwards, and so on: where full ones alternate with short
 ones, each block gets both. A whole warp runs the scheduler, and looks at 32 groups at a time.
@@ -14,6 +16,8 @@ from ptx.instructions.threads import WARP, ballot, block_count, block_index, fro
 from ptx.language import device_function, int32, select
 from ptx.operands import Groups
 from ptx.tables import read_index
+
+_SWEEP_TILES = 16  # More row tiles' tokens would not stay in L2 from one column to the next.
 
 
 class Tile(NamedTuple):
@@ -57,6 +61,18 @@ def has_expert(groups: Groups, row: int) -> bool:
     return groups.ids.address == 0 or _read_group(groups, row)[0] >= 0
 
 
+@device_function
+def _locate(number: int, row_tiles: int, column_tiles: int) -> tuple[int, int]:
+    """The row and column of a group's tile. Sweeps are of even height, and each crosses all columns."""
+    above = int32(0)
+    if row_tiles > _SWEEP_TILES:
+        height = int32(quotient(row_tiles - 1, quotient(row_tiles + _SWEEP_TILES - 1, _SWEEP_TILES)) + 1)
+        above = int32(quotient(number, height * column_tiles) * height)
+        number, row_tiles = int32(number - above * column_tiles), smaller(height, row_tiles - above)
+    column = quotient(number, row_tiles)
+    return int32(above + number - column * row_tiles), column
+
+
 class Schedule(NamedTuple):
     tile_rows: int
     column_tiles: int
@@ -81,8 +97,8 @@ class Schedule(NamedTuple):
         group_rows = select(owner >= 0, from_lane(rows, owner), 0)
         row_tiles = larger(quotient(group_rows + tile_rows - 1, tile_rows), 1)
         within = int32(number - from_lane(end_tile, owner) + row_tiles * column_tiles)
-        column_tile = quotient(within, row_tiles)
-        skipped = int32((within - column_tile * row_tiles) * tile_rows)
+        row_tile, column_tile = _locate(within, row_tiles, column_tiles)
+        skipped = int32(row_tile * tile_rows)
         tile = Tile(
             smaller(group_rows - skipped, tile_rows),
             int32(from_lane(first_row, owner) + skipped),

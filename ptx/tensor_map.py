@@ -18,6 +18,7 @@ class TensorMap:
     # Bytes hold two FP4 elements, and each 8 of them are spread over 16 in shared memory. Shape and box still count
     # bytes of global memory; a kernel's innermost coordinate counts elements.
     padded_fp4: bool = False
+    base: int | None = None  # As for a `Buffer`: the address then counts from one that only a run knows.
 
     @property
     def extent(self) -> range:

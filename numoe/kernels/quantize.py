@@ -139,10 +139,11 @@ def activate(format: Format, arch: str, activation: Resolved) -> Callable[..., N
 
 
 def gather_codes(x: Rows, sources: Pointer, target: Rows, rows: int, row_bytes: int) -> None:
-    """`gather` for rows that are quantised already. It moves bytes, so a span here is 128 of those."""
+    """`gather` for rows that are quantised already. It moves bytes, in pairs where `gather` has columns."""
     let_next_kernel_start()
-    row, byte = _place(int64(block_index()), row_bytes)
-    live = (row < rows) & (byte < row_bytes) & (byte & 15 == 0)
+    row, pair = _place(int64(block_index()), int32(row_bytes >> 1))
+    byte = int32(2 * pair)
+    live = (row < rows) & (byte < row_bytes)
     wait_for_previous_kernel()
     token = load_int_if(-1, sources + 4 * row, live)
     zero = int32(0)

@@ -1,4 +1,4 @@
-"""Launches on a GPU. Arguments are packed once; a run only writes its pointers into them."""
+"""Launches on a GPU. Arguments are packed once; a run only writes its own addresses into them."""
 
 import ctypes
 import threading
@@ -11,7 +11,8 @@ from cuda.bindings import driver
 
 from ptx.cuda import Gpu
 from ptx.cuda.driver import check, context, encode_tensor_map, load_function, set_attribute
-from ptx.device import Buffer, Kernel, Launch, Run, is_hopper_or_later, pack, parameters
+from ptx.device import Buffer, Kernel, Launch, Run, is_hopper_or_later, located, pack, parameters
+from ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 _encode = lru_cache(maxsize=4096)(encode_tensor_map)
 
@@ -42,9 +43,12 @@ class CudaDevice:
         lock, gpu, launch_kernel = threading.Lock(), self._context, driver.cuLaunchKernelEx
         calls = [(launch.config, launch.function, launch.table_address, 0) for launch in packed]
         pointers: defaultdict[int, list[tuple[memoryview, int, int]]] = defaultdict(list)
+        maps: defaultdict[int | None, list[tuple[memoryview, TensorMap]]] = defaultdict(list)
         for launch in packed:
             for index, base, offset in launch.pointers:
                 pointers[base].append((launch.words, index, offset))
+            for start, tensor_map in launch.maps:
+                maps[tensor_map.base].append((launch.words.cast("B")[start : start + TENSOR_MAP_BYTES], tensor_map))
         written: dict[int, int] = {}  # Allocators mostly hand out the same addresses again.
         last_stream = 0
 
@@ -55,6 +59,8 @@ class CudaDevice:
                     if written.get(base) != address:
                         for words, index, offset in pointers[base]:
                             words[index] = address + offset
+                        for place, tensor_map in maps[base]:
+                            place[:] = _encode(located(tensor_map, bases))
                         written[base] = address
                 if stream != last_stream:
                     for launch in packed:
@@ -71,11 +77,16 @@ class _Packed:
     def __init__(self, launch: Launch, function: Any, early: bool) -> None:
         self.function = function
         self.pointers: list[tuple[int, int, int]] = []
+        self.maps: list[tuple[int, TensorMap]] = []
         contents, starts = bytearray(), []
         for value in parameters(launch.arguments):
+            starts.append(len(contents))
+            if isinstance(value, TensorMap) and value.base is not None:
+                self.maps.append((len(contents), value))
+                contents += bytes(TENSOR_MAP_BYTES)
+                continue
             if isinstance(value, Buffer) and value.base is not None:
                 self.pointers.append((len(contents) // 8, value.base, value.address))
-            starts.append(len(contents))
             contents += pack(value, _encode)
         self.words = memoryview(contents).cast("q")
         address = ctypes.addressof(ctypes.c_char.from_buffer(contents))

@@ -99,7 +99,7 @@ def producers(tiling: Tiling, load_weights: Operation, load_tokens: Operation, s
                 if tile.rows <= 0:
                     break
                 start, end = stretch_of_k(tile, tokens)
-                stage = load_weights(stage, tile, start, end, weights, first_map, second_map)
+                stage = load_weights(stage, tile, start, end, tokens, weights, first_map, second_map)
                 if groups.counter != 0:
                     ticket = take_ticket_if(0, groups.counter, lane_index() == 0)
                     schedule, turn = schedule.with_ticket(share(ticket, turn, stage, True)), int32(turn ^ 1)

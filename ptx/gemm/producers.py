@@ -1,4 +1,7 @@
-"""What fills a stage: one thread sends for the weights by TMA, and a few warps gather the tokens by `cp.async`."""
+"""What fills a stage: one thread sends for the weights by TMA, and a few warps gather the tokens by `cp.async`.
+
+Where a tile's tokens are one box of a tensor map, that thread sends for them too.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +11,7 @@ from ptx.gemm.tiling import SLICE_BYTES, TOKEN_SCALES, WEIGHT_SCALES, Tiling
 from ptx.instructions import mbarrier, tma
 from ptx.instructions.arithmetic import quotient, smaller
 from ptx.instructions.memory import copy_4_bytes, copy_16_bytes, element_address, load_float, load_int_if
-from ptx.instructions.threads import WARP, elect_one, sync_warp
+from ptx.instructions.threads import WARP, elect_one, sync_warp, wait_for_previous_kernel
 from ptx.language import Operation, Whole, device_function, each, int32, nothing, select
 from ptx.operands import Tokens, Weights
 from ptx.scheduler import Tile
@@ -38,8 +41,13 @@ def global_scale_of(row: int, tile: Tile, tokens: Tokens) -> float:
     return load_float(tokens.global_scales + token_at(row, tile, tokens) * tokens.global_stride)
 
 
+@device_function
+def _is_one_box(tile: Tile, tokens: Tokens, tile_rows: int) -> bool:
+    return (tokens.mapped != 0) & (tile.rows == tile_rows)
+
+
 def weight_loader(tiling: Tiling, scaled: bool, strips: Copier | None = None) -> Operation:
-    """`stage = load(stage, tile, bytes of the tokens' K from, to, weights, maps)`, for one warp.
+    """`stage = load(stage, tile, bytes of the tokens' K from, to, tokens, weights, maps)`, for one warp.
 
     `scaled` weights have float scales. `strips` is `find(tile, weights)` and `copy(found, stage, byte)`.
     """
@@ -48,7 +56,8 @@ def weight_loader(tiling: Tiling, scaled: bool, strips: Copier | None = None) ->
     expected_bytes = (tiling.weight_bytes >> tiling.padded) + strip_bytes  # Padding does not count.
     stage_depth, spread_bits = tiling.stage_depth, tiling.spread.bit_length() - 1
     boxes = tuple(range(tiling.panels * tiling.slices))
-    load_box = tma.box_loader(5 if permuted else 3, tiling.arch)
+    load_box, load_token_box = tma.box_loader(5 if permuted else 3, tiling.arch), tma.box_loader(2, tiling.arch)
+    maps_tokens, tile_rows, weight_bytes = tiling.maps_tokens, tiling.rows, tiling.weight_bytes
 
     @device_function
     def locate(box: int, tile: Tile, weights: Weights, first_map: int, second_map: int) -> Any:
@@ -74,7 +83,12 @@ def weight_loader(tiling: Tiling, scaled: bool, strips: Copier | None = None) ->
             copy_4_bytes(stage.side() + WEIGHT_SCALES + 4 * box, source, outside | (byte >= end))
 
     @device_function
-    def load(stage: Stage, tile: Tile, byte: int, end: int, weights: Weights, first_map: int, second_map: int) -> Stage:
+    def load(
+        stage: Stage, tile: Tile, byte: int, end: int, tokens: Tokens, weights: Weights, first_map: int, second_map: int
+    ) -> Stage:
+        boxed = maps_tokens and _is_one_box(tile, tokens, tile_rows)
+        if boxed:
+            wait_for_previous_kernel()
         places = each(locate, boxes, tile, weights, first_map, second_map)
         if has_strips:
             found = find_strips(tile, weights)
@@ -84,8 +98,11 @@ def weight_loader(tiling: Tiling, scaled: bool, strips: Copier | None = None) ->
             stage.wait_empty()
             if elect_one():
                 stage.announce(tile)
-                mbarrier.arrive_expecting_bytes(stage.landed(), expected_bytes)
+                mbarrier.arrive_expecting_bytes(stage.landed(), expected_bytes + boxed * tile_rows * SLICE_BYTES)
                 each(send_for, boxes, places, stage, expert, byte, end, policy)
+                if boxed:
+                    target = int32(stage.operands() + weight_bytes)
+                    load_token_box(target, tokens.map, (byte, tile.first_row), stage.landed(), tma.read_again())
                 if has_strips:
                     copy_strips(found, stage, byte)
                 mbarrier.arrive_after_copies(stage.landed())
@@ -141,6 +158,7 @@ def token_loader(
     tile_rows, weight_bytes, stage_depth = tiling.rows, tiling.weight_bytes, tiling.stage_depth
     slices, shares = tuple(range(stage_depth // SLICE_BYTES)), tuple(range(0, tile_rows, tiling.share_rows))
     row_offsets = tuple(range(0, tiling.share_rows, tiling.token_warps * WARP * 16 // SLICE_BYTES))
+    maps_tokens = tiling.maps_tokens
     scaled, (find_scales, copy_scales, _) = bool(scales), scales or _NO_COPIER
     decodes, (fetch_block_scales, store_block_scales) = bool(weight_scales), weight_scales or (nothing, nothing)
 
@@ -181,7 +199,8 @@ def token_loader(
             if decodes:
                 block_scales = fetch_block_scales(tile, byte, end, weights, thread)
             stage.wait_empty()
-            each(copy_share, shares, rows, thread, byte, end, stage, tile, tokens)
+            if not (maps_tokens and _is_one_box(tile, tokens, tile_rows)):
+                each(copy_share, shares, rows, thread, byte, end, stage, tile, tokens)
             if scaled:
                 copy_scales(found, stage, byte, end, tile, tokens, thread)
             if decodes:

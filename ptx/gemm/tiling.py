@@ -69,6 +69,11 @@ class Tiling:
         return min(self.rows, 64)
 
     @property
+    def maps_tokens(self) -> bool:
+        """Whether a full tile of tokens in order comes by TMA, which takes less power than gathering it."""
+        return False
+
+    @property
     def consumer_warps(self) -> int:
         return (self.columns if self.swapped else self.rows) // BAND
 
@@ -130,6 +135,9 @@ class Tiling:
     def column_tiles(self, columns: int, gated: bool) -> int:
         panels = -(-columns // self.panel_columns) * (2 if gated else 1)
         return -(-panels // self.panels)
+
+    def token_map(self, address: int, base: int | None, rows: int, row_bytes: int, stride: int) -> TensorMap:
+        return TensorMap(address, 1, (row_bytes, rows), (stride,), (SLICE_BYTES, self.rows), 128, base=base)
 
     def weight_map(
         self, address: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]

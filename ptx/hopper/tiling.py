@@ -31,6 +31,10 @@ class HopperTiling(Tiling):
         return self.rows < 32 or self.decoding is None or self.decoding.element != "e4m3"
 
     @property
+    def maps_tokens(self) -> bool:
+        return not self.swapped
+
+    @property
     def block_scales(self) -> int:
         """How many a stage holds for each row of decoded weights."""
         return 0 if self.decoding is None else self.stage_depth // 2 // self.decoding.block

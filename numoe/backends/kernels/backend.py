@@ -113,7 +113,7 @@ class KernelBackend:
         out, program = memory.empty((rows, columns), result_dtype(b.format)), Program(self.target)
         stages.clear_ungrouped(program, offsets, out)
         kernel, groups = catalog.gemm(tiling, a.data.dtype.name), sorted_groups(offsets, rows)
-        operands = gemms.tokens_of(block_scaled.arrange_tokens(program, a)), [gemms.Operand(b, bias)]
+        operands = gemms.TokenRows(block_scaled.arrange_tokens(program, a)), [gemms.Operand(b, bias)]
         gemms.multiply(program, kernel, tiling, *operands, groups, gemms.results_of(out))
         program.finish().run(memory)
         return out

@@ -10,7 +10,7 @@ from emulate.routing import Routing
 from numoe.backends.kernels import gemms, stages
 from numoe.backends.kernels.arguments import check_rows, indices_of, slot_groups, sorted_groups, whole_groups
 from numoe.backends.kernels.block_scaled import arrange_tokens
-from numoe.backends.kernels.gemms import Operand
+from numoe.backends.kernels.gemms import Operand, TokenRows
 from numoe.backends.kernels.layouts import empty_tokens
 from numoe.backends.kernels.program import Program, pointer
 from numoe.backends.protocol import ExpertWeights, Router, Shared
@@ -21,9 +21,11 @@ from numoe.tactics import choose
 from numoe.tactics.model import Problem
 from numoe.tactics.tactic import Tactic, tactics_for
 from numoe.tensor import FLOAT32, INT32, Encoded, Tensor, narrow
+from ptx.gemm.tiling import Tiling
 from ptx.operands import Groups
 
 _SHARED_GATE = Routing(top_k=1, scoring="sigmoid", renormalize=False)  # Of one expert: its logit's sigmoid.
+_WIDTH_TO_GATHER_FIRST = 8192  # So many column tiles read each row that TMA saves more than a copy costs.
 
 Inputs = dict[Format, Encoded]  # The tokens, in each format that a GEMM takes them in.
 
@@ -145,21 +147,27 @@ def _hidden(
         halves = _product(program, x, rows, [gate, up], tactics[0])
     else:
         kernel = catalog.gemm_swiglu(tiling, x.data.dtype.name, hidden.format, experts.activation)
-        tokens, results = gemms.tokens_of(x, rows.sources, rows.repeats), gemms.results_of(hidden.data, hidden.scales)
+        tokens, results = _tokens_for(program, x, rows, tiling, hidden), gemms.results_of(hidden.data, hidden.scales)
         gemms.multiply(program, kernel, tiling, tokens, [gate, up], rows.for_launch(), results)
         return hidden
     stages.activate(program, halves[0], halves[1], experts.activation, rows.groups, hidden, 2)
     return hidden
 
 
+def _tokens_for(program: Program, x: Encoded, rows: _Rows, tiling: Tiling, hidden: Encoded) -> TokenRows:
+    """GEMM 1 gathers its tokens itself, unless the experts are very wide."""
+    if rows.sources is None or not tiling.maps_tokens or hidden.shape[1] < _WIDTH_TO_GATHER_FIRST:
+        return TokenRows(x, rows.sources, rows.repeats)
+    gathered = empty_tokens(program, (rows.groups.rows, x.shape[1]), x.format)
+    stages.gather_encoded(program, x, rows.sources, gathered)
+    return TokenRows(gathered)
+
+
 def _product(program: Program, x: Encoded, rows: _Rows, matrices: list[Operand], tactic: Tactic) -> list[Tensor]:
     """The 16-bit product with each of one or two matrices, in one launch."""
     columns, dtype = matrices[0].weights.shape[1], result_dtype(matrices[0].weights.format)
     out = program.empty((rows.groups.rows, len(matrices) * columns), dtype)
-    tokens, results = (
-        gemms.tokens_of(x, rows.sources, rows.repeats),
-        gemms.results_of(out, None, columns * dtype.itemsize),
-    )
+    tokens, results = TokenRows(x, rows.sources, rows.repeats), gemms.results_of(out, None, columns * dtype.itemsize)
     tiling = gemms.tiling_for(tactic, x.format)
     gemms.multiply(
         program, catalog.gemm(tiling, x.data.dtype.name), tiling, tokens, matrices, rows.for_launch(), results

@@ -16,6 +16,7 @@ from ptx.blackwell.product import MXFP4_BY_MXFP4
 from ptx.device import Kernel
 from ptx.gemm.tiling import Tiling
 from ptx.operands import Groups, Matrix, Results, Tokens, Weights
+from ptx.tensor_map import TensorMap
 
 FORMATS = ("fp8_block", "bf16", "fp16", "mxfp8", "mxfp4", "nvfp4")
 PRESET_OF = {form: name for name in FORMATS for form in stored_forms(resolve_format(name))}
@@ -32,10 +33,21 @@ class Operand(NamedTuple):
         return Matrix(scales_of(self.weights.scales), per_row(self.weights.global_scale), per_row(self.biases))
 
 
-def tokens_of(x: Encoded, sources: Tensor | None = None, repeats: int = 1) -> Tokens:
-    row_bytes = x.data.shape[1] * x.data.dtype.itemsize
-    scales = scales_of(x.scales), *per_row(x.global_scale)[:2]
-    return Tokens(pointer(x.data), settled_strides(x.data)[0], row_bytes, *scales, pointer(sources), repeats)
+class TokenRows(NamedTuple):
+    """Row r is token `sources[r]`, or token `r // repeats` where there are no sources."""
+
+    x: Encoded
+    sources: Tensor | None = None
+    repeats: int = 1
+
+    def for_tiling(self, tiling: Tiling, unused: TensorMap) -> Tokens:
+        """`unused` is any map, to fill the place of one that the kernel will not read."""
+        x, start, stride = self.x, pointer(self.x.data), settled_strides(self.x.data)[0]
+        count, row_bytes = x.data.shape[0], x.data.shape[1] * x.data.dtype.itemsize
+        scales = scales_of(x.scales), *per_row(x.global_scale)[:2]
+        mapped = tiling.maps_tokens and self.sources is None and self.repeats == 1 and count >= tiling.rows
+        rows = tiling.token_map(start.address, start.base, count, row_bytes, stride) if mapped else unused
+        return Tokens(start, stride, row_bytes, *scales, pointer(self.sources), self.repeats, mapped, rows)
 
 
 def tiling_for(tactic: Tactic, tokens: Format) -> Tiling:
@@ -65,7 +77,7 @@ def multiply(
     program: Program,
     kernel: Kernel,
     tiling: Tiling,
-    tokens: Tokens,
+    rows: TokenRows,
     matrices: Sequence[Operand],
     groups: Groups,
     results: Results,
@@ -79,6 +91,7 @@ def multiply(
     columns, gated = first.weights.shape[1], len(matrices) == 2
     row_bits, depth_bits = (side.bit_length() - 1 for side in first.weights.format.block or (1, 1))
     weights = Weights(columns, gated, pitch, row_bits, depth_bits, first.beside_codes(), second.beside_codes())
+    tokens = rows.for_tiling(tiling, first_map)
     most_row_tiles = groups.total * math.ceil(groups.rows / tiling.rows)
     blocks = min(program.device.multiprocessors * tiling.resident, most_row_tiles * tiling.column_tiles(columns, gated))
     program.launch(
@@ -98,6 +111,6 @@ def logit_segments(program: Program, x: Tensor, weight: Tensor) -> Tensor:
     tiling = router_tiling(program.device.arch, str(format), tokens)
     matrix = weight._replace(shape=(1, *weight.shape), strides=(0, *weight.strides))
     groups, results = whole_groups(segments.shape[0], tokens), results_of(segments, None, segments.strides[0])
-    operands = tokens_of(Encoded(x, None, format)), [Operand(Encoded(matrix, None, format))]
+    operands = TokenRows(Encoded(x, None, format)), [Operand(Encoded(matrix, None, format))]
     multiply(program, router_kernel(tiling, weight), tiling, *operands, groups, results)
     return segments

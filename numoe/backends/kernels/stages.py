@@ -103,7 +103,7 @@ def gather(program: Program, x: Tensor, sources: Tensor | None, target: Encoded)
 def gather_encoded(program: Program, x: Encoded, sources: Tensor, target: Encoded) -> None:
     rows, row_bytes = target.shape[0], target.data.shape[1] * target.data.dtype.itemsize
     arguments = rows_of(x), pointer(sources), rows_of(target), rows, row_bytes
-    program.launch(catalog.gather_codes(program.device.arch), quantize.count_pieces(rows, row_bytes), *arguments)
+    program.launch(catalog.gather_codes(program.device.arch), quantize.count_pieces(rows, row_bytes // 2), *arguments)
     if target.scales is not None and has_byte_scales(target.format):
         zeros: Any = quantizers.quantize(np.zeros((1, 2), np.float32), target.format)
         zero_global = 0 if zeros.global_scale is None else zeros.global_scale.view(np.int32).item()

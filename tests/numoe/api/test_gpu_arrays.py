@@ -181,6 +181,21 @@ def test_a_captured_call_replays_with_new_tokens_and_routing(format, count):
         assert_same_bits(later, layer(tokens(256, seed=9), backend="emulate"))
 
 
+def test_tokens_that_come_by_tma_are_read_from_each_calls_own_address():
+    layer = small_layer("bf16")
+    shared = numoe.Experts(*(q.data[:1] for q in (layer.experts.gate, layer.experts.up, layer.experts.down)))
+    with_shared = numoe.MoELayer(layer.router_weight, layer.routing, layer.experts, shared=shared)
+    batches, graphs = [tokens(700, seed=seed) for seed in range(3)], [torch.cuda.CUDAGraph() for _ in range(3)]
+    with_shared(cuda(batches[0]), tactic="wide")
+    inputs, results = list(map(cuda, batches)), []
+    for graph, x in zip(graphs, inputs, strict=True):  # Each graph has scratch of its own.
+        with torch.cuda.graph(graph):
+            results.append(with_shared(x, tactic="wide"))
+    for graph, x, y in zip(graphs, batches, results, strict=True):
+        graph.replay()
+        assert_same_bits(y, with_shared(x, backend="emulate"))
+
+
 def test_a_call_captured_by_cupy_keeps_its_scratch_to_itself():
     library, layer = CuPy(), small_layer()
     layer.warmup(40, backend="cuda")

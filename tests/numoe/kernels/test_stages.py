@@ -38,6 +38,13 @@ def test_the_fixed_grouped_gemm(rig):
     rig.check(plan.gemm_trial(rig.format, rig.tactic, rig.large))
 
 
+@each_arch
+def test_a_group_of_uneven_sweeps(rig):
+    """Its 35 row tiles make sweeps of 12, 12 and 11, over two columns."""
+    tactic, rows = ("narrow8", 8) if rig.arch == "sm_90" else ("narrow16", 16)
+    rig.check(Gemm(format="fp8_block", tactic=tactic, groups=(3, 35 * rows - 2, 1), columns=96, depth=32))
+
+
 @each_tactic_outside_ci
 def test_grouped_gemm(rig):
     groups, rows, columns, depth = (40, 270, 288, 1120) if rig.large else (8, 40, 160, 1120)
