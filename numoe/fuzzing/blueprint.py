@@ -25,7 +25,7 @@ LIMITS = {
 _MOST_PRODUCTS = 2**29
 _MOST_ELEMENTS = 2**22
 _MOST_WEIGHTS = 2**26  # In one stack of matrices. Beside large sizes that the user names, the others give way.
-_ENOUGH_EXPERTS = 4
+_ENOUGH_EXPERTS, _ENOUGH_SIDE = 4, 2 * BLOCK  # But not below these.
 
 Sizes = int | Iterable[int] | None
 
@@ -100,10 +100,13 @@ class Space:
 
     def _limit_weights(self, size: dict[str, int]) -> None:
         """The longer side goes last, since its length is what a case is there to test."""
+        enough_experts = max(_ENOUGH_EXPERTS, size["top_k"] if "top_k" in self.named else 0)
+        enough_side = _ENOUGH_SIDE if self.named.keys() & {"hidden", "width"} else 0  # Else the two take turns.
         for name in ("num_experts", *sorted(("hidden", "width"), key=size.__getitem__)):
             weights = size["num_experts"] * size["hidden"] * size["width"]
             if weights > _MOST_WEIGHTS and name not in self.named:
-                affordable = max(size[name] * _MOST_WEIGHTS // weights, _ENOUGH_EXPERTS)
+                enough = enough_experts if name == "num_experts" else enough_side
+                affordable = max(size[name] * _MOST_WEIGHTS // weights, enough)
                 index = bisect_right(self.sizes[name], min(size[name], affordable))
                 size[name] = self.sizes[name][max(index - 1, 0)]
 

@@ -120,6 +120,14 @@ def test_a_real_models_sizes_are_not_multiplied_by_the_tours_largest(target, siz
     assert max(np.prod(case.weight_shape) for case in tour) <= max(2**26, np.prod(most) * ("width" in sizes))
 
 
+def test_giving_way_keeps_each_named_top_k_and_two_scale_blocks():
+    def tour(**sizes):
+        return [Space(sizes).fit(trial.blueprint) for trial in plan._tour(TARGETS["experts"])]
+
+    assert {case.top_k for case in tour(hidden=7168, width=2048, top_k=[1, 8])} == {1, 8}
+    assert max(case.width for case in tour(num_experts=256, hidden=7168)) == 256
+
+
 def test_a_right_capture_is_checked_and_a_missing_one_is_listed():
     missing = "capture: the kernel has no `capture`."
     assert missing not in numoe.testing.check(Capturing(), **FEW).unchecked
