@@ -78,11 +78,12 @@ def swiglu_epilogue(tiling: Tiling, rounded_dtype: str, format: Format, activati
         return to_mx
     if format.block is not None:
         return to_fp8
-    write = saturating_writer(format.dtype.name)
+    write, is_silu = saturating_writer(format.dtype.name), activation == "silu"
 
     @device_function
     def write_16_bits(gate: Any, up: Any, offset: int, address: int, columns_left: int) -> None:
-        write(activated(gate, up), address + 2 * offset, offset < columns_left)
+        if is_silu or offset < columns_left:  # With no branch between them, a longer formula's runs spill.
+            write(activated(gate, up), address + 2 * offset, offset < columns_left)
 
     @device_function
     def to_16_bits(sums: Any, row: int, live: bool, pair: int, weights: Weights, results: Results) -> None:
