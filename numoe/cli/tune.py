@@ -78,6 +78,7 @@ def _timer(shape: Shape, format: str, routing: str) -> Callable[[int, list[str]]
 
     def times(tokens: int, names: list[str]) -> dict[str, float]:
         arguments = inputs.make_inputs(Case(shape, tokens, format, routing), weights)
-        return {name: graphs.time_us(inputs.numoe_call(arguments, tactic=name)) for name in names}
+        calls = {name: inputs.numoe_call(arguments, tactic=name) for name in names}
+        return {name: graphs.rested_time_us(graphs.capture(call)) for name, call in calls.items()}
 
     return times

@@ -138,7 +138,8 @@ def command(monkeypatch, capsys):
     monkeypatch.setattr(tune, "require_gpu", lambda *_: None)
     monkeypatch.setattr(tune, "require_torch_gpu", lambda: None)
     monkeypatch.setattr(inputs, "make_weights", partial(inputs.make_weights, device="cpu"))
-    monkeypatch.setattr(graphs, "time_us", lambda call: 10 + (call.keywords["tactic"] != "narrow32"))
+    monkeypatch.setattr(graphs, "capture", lambda call: call)
+    monkeypatch.setattr(graphs, "rested_time_us", lambda call: 10 + (call.keywords["tactic"] != "narrow32"))
 
     def run(*words):
         status = main(["tune", "--experts", "8", "--top-k", "2", "--hidden", "256", "--width", "128", *words])
