@@ -57,6 +57,7 @@ class CudaDevice:
             with lock, gpu:
                 for base, address in enumerate(bases):
                     if written.get(base) != address:
+                        written.pop(base, None)  # In case this is interrupted.
                         for words, index, offset in pointers[base]:
                             words[index] = address + offset
                         for place, tensor_map in maps[base]:

@@ -45,7 +45,8 @@ class TokenRows(NamedTuple):
         x, start, stride = self.x, pointer(self.x.data), settled_strides(self.x.data)[0]
         count, row_bytes = x.data.shape[0], x.data.shape[1] * x.data.dtype.itemsize
         scales = scales_of(x.scales), *per_row(x.global_scale)[:2]
-        mapped = tiling.maps_tokens and self.sources is None and self.repeats == 1 and count >= tiling.rows
+        in_order = self.sources is None and self.repeats == 1
+        mapped = tiling.maps_tokens and in_order and count >= tiling.rows and stride >= row_bytes
         rows = tiling.token_map(start.address, start.base, count, row_bytes, stride) if mapped else unused
         return Tokens(start, stride, row_bytes, *scales, pointer(self.sources), self.repeats, mapped, rows)
 
