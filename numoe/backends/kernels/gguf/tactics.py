@@ -19,7 +19,7 @@ _LEAST_ROWS = 1000  # For each multiprocessor, weighted by the two products' dep
 
 def gate_and_up_team(*names: str) -> Team:
     """Strips of float32 need more registers."""
-    return GATE_AND_UP._replace(resident=3) if "gguf_f32" in names else GATE_AND_UP
+    return GATE_AND_UP._replace(resident=2) if "gguf_f32" in names else GATE_AND_UP
 
 
 def down_team(name: str) -> Team:
