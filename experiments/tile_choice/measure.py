@@ -1,4 +1,4 @@
-"""Times every tactic, forced, across token counts, shapes and routings. Needs an H100 and torch; takes about 30 s.
+"""Times every tactic, forced, across token counts, shapes and routings. Needs an H100 and torch; takes about 20 s.
 
 python experiments/tile_choice/measure.py timings.jsonl
 """
