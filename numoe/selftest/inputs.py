@@ -82,12 +82,13 @@ def experts(
 def indices(seed: object, shape: tuple[int, int], count: int, spread: str, dtype: Any = np.int32) -> np.ndarray:
     """Choices among `count`, which may repeat in a row.
 
-    "even" and "one" choose any or the last. "ragged" favours the first, never takes the second, and has strangers.
+    "even" chooses any, and "one" the middle, as the last may be all zeros and NaN. "ragged" favours the first, never
+    takes the second, and has strangers.
     """
     dice = Dice(seed)
     chosen = dice.integers(shape, 0, count - 1)
     if spread == "one":
-        chosen[...] = count - 1
+        chosen[...] = (count - 1) // 2
     elif spread == "ragged":
         limits = np.iinfo(dtype)  # The least int64 looks like 0 to a kernel that reads only 32 bits.
         chosen = dice.sprinkle(np.where(chosen == 1, 0, chosen), [0], 6)

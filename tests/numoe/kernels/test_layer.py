@@ -53,7 +53,7 @@ def test_mixed_formats(rig):
 
 @each_tactic_outside_ci
 def test_an_expert_with_more_rows_than_a_tile(rig):
-    sizes = {"tokens": 67, "top_k": 2, "experts": 2, "hidden": 32, "width": 32}
+    sizes = {"tokens": 67, "top_k": 2, "experts": 3, "hidden": 32, "width": 32}
     rig.check(FusedExperts(format=rig.format, tactic=rig.tactic, spread="one", **sizes))
 
 
@@ -62,7 +62,7 @@ def test_very_wide_experts_gather_their_tokens_first(rig, monkeypatch):
     """On Hopper both GEMMs then take a full tile's tokens by TMA, from scratch memory."""
     if not rig.large:
         monkeypatch.setattr("numoe.backends.kernels.forward._WIDTH_TO_GATHER_FIRST", 64)
-    sizes = {"tokens": 67, "top_k": 2, "experts": 2, "hidden": 160, "width": 8224 if rig.large else 64}
+    sizes = {"tokens": 67, "top_k": 2, "experts": 3, "hidden": 160, "width": 8224 if rig.large else 64}
     rig.check(FusedExperts(format=rig.format, tactic="wide", spread="one", **sizes))
 
 
