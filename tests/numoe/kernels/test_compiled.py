@@ -30,12 +30,11 @@ FORBIDDEN = {
     "subnormals flushed to zero": r"\.ftz\b",
 }
 DTYPES, MAX_TOKENS = [*plan.HALVES, "float32"], 4096
-# All the GEMMs of a format take about half a minute to compile.
-IN_CI = {"sm_90": ("fp8_block",)}
+IN_CI = {"sm_90": plan.FORMATS["sm_90"]}  # All the GEMMs of a format take about half a minute to compile.
 each_scope = pytest.mark.parametrize(
     ("arch", "formats"),
     [
-        *(pytest.param(arch, formats, id=f"{arch}-some") for arch, formats in IN_CI.items()),
+        *(pytest.param(arch, formats, id=f"{arch}-all") for arch, formats in IN_CI.items()),
         *(
             pytest.param(arch, (format,), id=f"{arch}-{format}", marks=pytest.mark.slow)
             for arch, formats in plan.FORMATS.items()
