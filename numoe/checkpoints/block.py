@@ -42,9 +42,13 @@ class StoredExperts(NamedTuple):
         return Experts(*(stack.quantized() for stack in stacks), activation=activation, **biases)
 
     def _parts(self, expert: list[StoredMatrix], checkpoint: Checkpoint) -> Iterator[Encoded]:
-        if len(expert) == 2:
-            yield from _halves(expert[0].read(checkpoint), self.interleaved)
-        yield from (matrix.read(checkpoint) for matrix in expert[len(expert) == 2 :])
+        """Gate, up and down, each read only when it is asked for."""
+        *gate_and_up, down = expert
+        if len(gate_and_up) == 1:
+            yield from _halves(gate_and_up[0].read(checkpoint), self.interleaved)
+        else:
+            yield from (matrix.read(checkpoint) for matrix in gate_and_up)
+        yield down.read(checkpoint)
 
 
 class Block:
