@@ -1,6 +1,7 @@
 """Records digests of seeded runs on the GPU: `python -m tests.numoe.kernels.record_digests FOLDER`.
 
-FOLDER gets a file named after the architecture, which belongs in `digests` beside this script.
+FOLDER gets a file named after the architecture, which belongs in `digests` beside this script. With `--emulate ARCH`
+the emulator gives the digests, and the file says so. Those bind the bits too, but are no evidence about silicon.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import numoe
 import ptx.cuda
-from numoe.selftest.plan import FORMATS
+from emulate.formats import FORMAT_NAMES, resolve_format
 from numoe.selftest.trials import FusedExperts, Layer
 from numoe.synthetic import synthetic_layer, synthetic_tokens
 from numoe.testing.bits import digest
@@ -26,7 +27,8 @@ TRIALS = {
 
 
 def digests(format, backend, arch):
-    outputs = {name: trial(format=format).run(backend, arch)["y"] for name, trial in TRIALS.items()}
+    trials = {} if resolve_format(format).gguf else TRIALS  # GGUF's blocks do not divide those sizes.
+    outputs = {name: trial(format=format).run(backend, arch)["y"] for name, trial in trials.items()}
     layer = synthetic_layer(format)
     outputs["numoe run"] = layer(synthetic_tokens(64, layer.router_weight.shape[1]), backend=backend, arch=arch)
     return {name: digest(y) for name, y in outputs.items()}
@@ -34,19 +36,23 @@ def digests(format, backend, arch):
 
 def record(folder, device, arch, backend):
     recorded = {}
-    for format in FORMATS[arch]:
+    for format in FORMAT_NAMES:
         recorded[format], emulated = digests(format, backend, arch), digests(format, "emulate", arch)
         differing = [name for name in emulated if emulated[name] != recorded[format][name]]
         print(f"{format}: {len(differing)} of {len(emulated)} differ from the emulator's", *differing, sep="; ")
     folder.mkdir(parents=True, exist_ok=True)
     contents = {"version": 1, "device": device, "backend": backend, "arch": arch, "digests": recorded}
-    (folder / f"{arch}.json").write_text(json.dumps(contents, indent=2) + "\n")
+    (folder / f"{arch}{'_emulated' * (backend == 'emulate')}.json").write_text(json.dumps(contents, indent=2) + "\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    if not ptx.cuda.gpus():
+    parser.add_argument("--emulate", metavar="ARCH")
+    options = parser.parse_args()
+    if options.emulate:
+        record(options.folder, "the emulator", options.emulate, "emulate")
+    elif ptx.cuda.gpus():
+        record(options.folder, ptx.cuda.gpus()[0].name, ptx.cuda.gpus()[0].arch, "cuda")
+    else:
         parser.error(ptx.cuda.why_no_gpu())
-    record(folder, ptx.cuda.gpus()[0].name, ptx.cuda.gpus()[0].arch, "cuda")

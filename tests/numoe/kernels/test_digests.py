@@ -1,4 +1,4 @@
-"""The emulator against digests recorded on a GPU. They bind the bits: a change that fails here breaks saved results."""
+"""The emulator against recorded digests. They bind the bits: a change that fails here breaks saved results."""
 
 import json
 from pathlib import Path
@@ -17,8 +17,9 @@ CASES = [
 ]
 
 
-def test_the_recordings_come_from_gpus():
-    assert {recording["backend"] for recording in RECORDINGS} == {"cuda"}
+def test_a_recording_says_whether_it_comes_from_a_gpu():
+    sources = {(recording["backend"], recording["device"]) for recording in RECORDINGS}
+    assert sources == {("cuda", "NVIDIA H100 80GB HBM3"), ("emulate", "the emulator")}
 
 
 @pytest.mark.parametrize(("backend", "arch", "format", "recorded"), CASES)
