@@ -1,6 +1,6 @@
 """What the bits must be: number formats, tensor-core arithmetic and a twin of each kernel, on any CPU."""
 
 from emulate.accumulators import Accumulator
-from emulate.tensor_cores import mma
+from emulate.sums.tensor_cores import mma
 
 __all__ = ["Accumulator", "mma"]

@@ -11,7 +11,7 @@ import numba
 import numba.extending
 from numba.core.caching import FunctionCache
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:16]
 _WORK_FOR_THREADS = 1 << 24  # Multiply-adds. Below this, starting threads costs more than it saves.
 

@@ -20,7 +20,7 @@ from emulate.accumulators import (
 )
 from emulate.checks import integer, one_of
 from emulate.formats import PRESETS, Format, resolve_format
-from emulate.ggml import SEGMENT
+from emulate.formats.ggml import SEGMENT
 
 
 @dataclass(frozen=True, kw_only=True)

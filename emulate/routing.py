@@ -6,10 +6,10 @@ from numbers import Real
 import numpy as np
 
 from emulate.accumulators import FLOAT32_FMA, tensor_core
+from emulate.activations.elementary import exp, sigmoid
 from emulate.checks import integer, one_of
-from emulate.elementary import exp, sigmoid
-from emulate.elements import element_named, element_of
-from emulate.gemm import Operand, cuts_of, multiply
+from emulate.formats.elements import element_named, element_of
+from emulate.sums.gemm import Operand, cuts_of, multiply
 
 ROUTER_SEGMENT = 1024
 RENORMALIZE_EPSILON = 1e-20

@@ -6,11 +6,11 @@ python experiments/break_a_kernel.py  (needs the extra cu12 or cu13, but no GPU)
 import numpy as np
 
 import ptx
-from ptx.compiler import compile_kernel
 from ptx.device import Pointer
 from ptx.instructions.memory import copy_4_bytes, finish_copies, load_shared_float, store_float_if
 from ptx.instructions.threads import sync_block, thread_index
 from ptx.language import shared_memory
+from ptx.runtime.compiler import compile_kernel
 
 THREADS = 128
 

@@ -18,9 +18,9 @@ from importlib import import_module
 def time_first_call(format: str, tokens: int) -> None:
     start = time.perf_counter()
     import numoe
-    from numoe.synthetic import synthetic_layer, synthetic_tokens
+    from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
-    for module in ("numoe.backends.kernels.backend", "numoe.arrays.driver", "ptx.cuda.device"):
+    for module in ("numoe.engine.kernel_backend", "numoe.arrays.driver", "ptx.runtime.cuda.device"):
         import_module(module)  # The call would import these.
     imports = time.perf_counter() - start
 

@@ -7,7 +7,7 @@ Run it with `python experiments/format_times.py`.
 import time
 
 import numoe
-from numoe.synthetic import synthetic_layer, synthetic_tokens
+from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 4, 1, 1024, 512
 TOKENS, ROUNDS = (16, 512), 5  # 512 tokens give each expert the rows that they give one of Granite's.

@@ -14,14 +14,14 @@ from unittest.mock import patch
 import numpy as np
 
 import numoe
-from numoe.backends.kernels.gguf import launches, tactics
-from numoe.backends.kernels.program import Program
-from numoe.backends.protocol import PER_TOKEN, REQUEST_LISTS, ExpertWeights
-from numoe.kernels.gguf import catalog
-from numoe.kernels.gguf.layout import repack
-from numoe.kernels.gguf.operands import Team
-from numoe.synthetic import normal, synthetic_layer
-from numoe.tensor import narrow
+from numoe.arrays.tensor import narrow
+from numoe.engine.gguf import launches, tactics
+from numoe.engine.protocol import PER_TOKEN, REQUEST_LISTS, ExpertWeights
+from numoe.ops.fma import catalog
+from numoe.ops.fma.layout import repack
+from numoe.ops.fma.operands import Team
+from numoe.ops.program import Program
+from numoe.testing.synthetic import normal, synthetic_layer
 
 EXPERTS, DISTINCT, TOP_K, HIDDEN, WIDTH, ARCH = 256, 2, 8, 2048, 512, "sm_90"
 DISTANCES, BATCHES = (1, 2), (4, 8, 16, 32, 48, 64, 96, 128)
@@ -128,7 +128,7 @@ def main():
             pool.submit(build, mix, stage, team) for mix in MIXES for stage in STAGES for team in STAGES[stage][2]
         ]
         from numoe.arrays.torch_tensors import TorchGpu
-        from numoe.backends.kernels import cuda_backend
+        from numoe.engine.devices import cuda_backend
 
         device, place = cuda_backend(0, ARCH).target, TorchGpu(0)
         catalog.sum_slots(ARCH)

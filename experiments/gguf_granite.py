@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 
 import numoe
-from numoe.synthetic import synthetic_tokens
+from numoe.testing.synthetic import synthetic_tokens
 
 MODEL, LAYERS, TOP_K = "ibm-granite/granite-3.1-1b-a400m-instruct", 24, 8
 PARTS = ("gate", "up", "down")

@@ -12,7 +12,7 @@ import torch
 
 import numoe
 from numoe.arrays import torch_tensors
-from numoe.backends.emulated import EmulatedBackend
+from numoe.engine.emulated import EmulatedBackend
 
 CALLS = 200
 
@@ -33,7 +33,7 @@ def measure(path, place):
     backend.device = place.device
     with (
         mock.patch.object(torch_tensors, "_HOST", place),
-        mock.patch("numoe.planner.choose_backend", return_value=backend),
+        mock.patch("numoe.engine.planner.choose_backend", return_value=backend),
     ):
         experts = numoe.Experts(*torch.zeros(3, 16, 128, 128, dtype=torch.bfloat16))
         layer = numoe.MoELayer(torch.zeros(16, 128, dtype=torch.bfloat16), numoe.Routing(), experts)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from emulate.attribution import SOURCES, outputs_by_source
 from emulate.formats import Format, resolve_formats
 from emulate.recipe import Recipe, describe
+from emulate.reference.attribution import SOURCES, outputs_by_source
 from emulate.routing import shared_weights
-from numoe import checks
-from numoe.backends.emulated import as_network, as_shared_expert
-from numoe.call import Call
+from numoe.arrays import checks
+from numoe.engine.call import Call
+from numoe.engine.emulated import as_network, as_shared_expert
+from numoe.engine.routing import route_tokens
 from numoe.experts import Formats
 from numoe.layer import MoELayer
-from numoe.routing import route_tokens
 from numoe.testing.bits import to_numpy
 
 _ERRORS = ("error", *(f"{source}_only" for source in SOURCES))

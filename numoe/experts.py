@@ -7,13 +7,13 @@ from emulate.activations import Activation, resolve_activation
 from emulate.checks import integer
 from emulate.formats import Format, resolve_formats, stored_forms
 from emulate.recipe import Recipe
-from numoe import checks
+from numoe.arrays import checks
 from numoe.arrays.place import Located, Place
-from numoe.backends import check_device, check_tactic
-from numoe.call import Call, check_out
-from numoe.planner import Parts, Planner
+from numoe.arrays.tensor import BFLOAT16, Tensor, half
+from numoe.engine.backends import check_device, check_tactic
+from numoe.engine.call import Call, check_out
+from numoe.engine.planner import Parts, Planner
 from numoe.quantized import Quantized, check_quantized, check_tokens, quantize, quantize_tensor, take_tokens
-from numoe.tensor import BFLOAT16, Tensor, half
 
 Formats = str | Format | tuple[str | Format, str | Format, str | Format]  # One for all, or gate's, up's and down's.
 _FLOATS = [Format(name) for name in ("bf16", "fp16", "fp32")]

@@ -3,21 +3,21 @@
 from functools import partial
 from typing import Any
 
-from emulate import oracle
 from emulate.checks import integer
 from emulate.recipe import Recipe
+from emulate.reference import oracle
 from emulate.routing import Routing
-from numoe import checks
-from numoe.arrays import locate
+from numoe.arrays import checks, locate
 from numoe.arrays.place import Located, Place
-from numoe.backends import check_device, check_tactic, protocol
-from numoe.backends.emulated import as_network, as_shared_expert
-from numoe.backends.protocol import Backend, Router
-from numoe.call import Call, check_out
+from numoe.engine import protocol
+from numoe.engine.backends import check_device, check_tactic
+from numoe.engine.call import Call, check_out
+from numoe.engine.emulated import as_network, as_shared_expert
+from numoe.engine.planner import Planner, resident
+from numoe.engine.protocol import Backend, Router
+from numoe.engine.routing import RoutingFunction, call_routing, check_routing, route_tokens
 from numoe.experts import Experts, as_array, check_bias
-from numoe.planner import Planner, resident
 from numoe.quantized import as_array_in
-from numoe.routing import RoutingFunction, call_routing, check_routing, route_tokens
 from numoe.trace import trace_stages
 
 

@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from emulate import quantizers
-from emulate.formats import Format, resolve_format, stored_forms
-from numoe import checks
-from numoe.arrays import locate
+from emulate.formats import Format, quantizers, resolve_format, stored_forms
+from numoe.arrays import checks, locate
 from numoe.arrays.host import host_tensor
 from numoe.arrays.place import Located, Place, kernel_dtype
-from numoe.backends import choose_backend
-from numoe.backends.emulated import as_arrays
-from numoe.backends.protocol import Backend
-from numoe.call import Call
-from numoe.tensor import BFLOAT16, FLOAT16, FLOAT32, Encoded, Tensor, half
+from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, Encoded, Tensor, half
+from numoe.engine.backends import choose_backend
+from numoe.engine.call import Call
+from numoe.engine.emulated import as_arrays
+from numoe.engine.protocol import Backend
 
 _PLAIN_FORMATS = {BFLOAT16: "bf16", FLOAT16: "fp16"}
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from emulate.recipe import Recipes
 from emulate.routing import Routing
-from numoe.backends.protocol import ExpertWeights, Router, Shared
-from numoe.call import Call
-from numoe.planner import Plan
+from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor
+from numoe.engine.call import Call
+from numoe.engine.planner import Plan
+from numoe.engine.protocol import ExpertWeights, Router, Shared
+from numoe.engine.routing import RoutingFunction, route_tokens
 from numoe.quantized import Quantized, as_array_in
-from numoe.routing import RoutingFunction, route_tokens
-from numoe.tensor import FLOAT32, INT32, Encoded, Tensor
 
 _SIGMOID = Routing(top_k=1, scoring="sigmoid", renormalize=False)
 

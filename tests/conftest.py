@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ptx.cuda import gpus, why_no_gpu
+from ptx.runtime.cuda import gpus, why_no_gpu
 
 # A first example may compile kernels, so time says nothing. The fixtures that these tests use hold no state.
 settings.register_profile(

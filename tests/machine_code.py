@@ -25,7 +25,7 @@ from elftools.elf.elffile import ELFFile
 import numoe
 from emulate.formats import FORMAT_NAMES, PRESETS, resolve_format
 from ptx.device import Buffer, parameters
-from ptx.interpreted_device import InterpretedDevice
+from ptx.runtime.interpreted_device import InterpretedDevice
 from ptx.tensor_map import TensorMap
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from numoe.arrays.place import Located, Place, kernel_dtype
-from numoe.tensor import Tensor, as_integers, dense_strides
+from numoe.arrays.tensor import Tensor, as_integers, dense_strides
 
 # CuPy's pool knows nothing of graphs. A block freed after capture would go to another array, which each replay
 # would then overwrite, so the blocks of captured calls are never given back.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from numoe.arrays.place import Place
-from numoe.tensor import Tensor, dense_strides, reach
-from ptx.cuda import memory
+from numoe.arrays.tensor import Tensor, dense_strides, reach
+from ptx.runtime.cuda import memory
 
 
 class DriverGpu(Place):

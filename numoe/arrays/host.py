@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numoe.arrays.place import Located, Place
-from numoe.tensor import Tensor, dense_strides
+from numoe.arrays.tensor import Tensor, dense_strides
 
 _ALLOCATION_ALIGNMENT = 256
 _ROW_ALIGNMENT = 16

@@ -8,7 +8,7 @@ from numba.cuda.cudadrv.driver import MemoryPointer
 
 from numoe.arrays.driver import DriverGpu
 from numoe.arrays.place import Located, kernel_dtype
-from numoe.tensor import Tensor, reach
+from numoe.arrays.tensor import Tensor, reach
 
 
 def locate(name: str, array: Any) -> Located:

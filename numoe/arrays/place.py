@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numoe.tensor import Tensor
+from numoe.arrays.tensor import Tensor
 
 
 class Place(ABC):

@@ -9,7 +9,7 @@ import torch
 
 from numoe.arrays.host import Host, host_array
 from numoe.arrays.place import Located, Place
-from numoe.tensor import Tensor, as_integers, dense_strides
+from numoe.arrays.tensor import Tensor, as_integers, dense_strides
 
 _NAMES = (
     *("bool", "uint8", "uint16", "uint32", "int8", "int16", "int32", "int64"),

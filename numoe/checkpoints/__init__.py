@@ -7,7 +7,7 @@ from typing import Any
 
 from emulate.checks import integer, one_of
 from emulate.formats import resolve_formats
-from numoe import checks
+from numoe.arrays import checks
 from numoe.checkpoints.block import Block
 from numoe.checkpoints.dialects import check_quantization
 from numoe.checkpoints.families import FAMILIES

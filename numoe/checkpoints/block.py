@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulate import quantizers
-from emulate.formats import Format
-from emulate.quantizers import Encoded
+from emulate.formats import Format, quantizers
+from emulate.formats.quantizers import Encoded
 from numoe.checkpoints.dialects import StoredMatrix, dialect_of, find_matrix
 from numoe.checkpoints.families import MODEL_PREFIXES, PROJECTIONS, Family
 from numoe.checkpoints.files import FLOATS, Checkpoint, Stored

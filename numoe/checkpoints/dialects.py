@@ -7,7 +7,7 @@ import numpy as np
 
 from emulate.checks import one_of
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import Encoded
+from emulate.formats.quantizers import Encoded
 from numoe.checkpoints.files import FLOATS, Checkpoint, Config, Stored
 
 _QUANT_METHODS = ("fp8", "modelopt", "compressed-tensors", "mxfp4")

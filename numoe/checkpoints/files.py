@@ -15,8 +15,8 @@ import ml_dtypes
 import numpy as np
 
 from emulate.checks import integer
+from numoe.arrays.checks import show
 from numoe.checkpoints.sources import CONFIG, Span, open_source
-from numoe.checks import show
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -5,11 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-from numoe.backends import check_tactic, choose_backend
 from numoe.bench import cases, peers, report
 from numoe.bench.results import ERROR_LIMITS, Run
+from numoe.bench.timing import require_torch_gpu
 from numoe.cli.preconditions import check_writable
-from numoe.timing import require_torch_gpu
+from numoe.engine.backends import check_tactic, choose_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

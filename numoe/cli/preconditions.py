@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from ptx.cuda import gpus, why_no_gpu
+from ptx.runtime.cuda import gpus, why_no_gpu
 
 
 def check_writable(option: str, path: Path | None) -> None:

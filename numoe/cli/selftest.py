@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from emulate.checks import one_of
-from numoe.backends import EVERY_ARCH, choose_backend
 from numoe.cli.preconditions import check_writable, require_gpu
+from numoe.engine.backends import EVERY_ARCH, choose_backend
 from numoe.selftest import recording
 from numoe.selftest.checks import GGUF, LEVELS, Check, Outcome, list_checks
 from numoe.selftest.plan import FORMATS
 from numoe.selftest.worker import run_checks
-from ptx.cuda import gpus
+from ptx.runtime.cuda import gpus
 
 _PACKAGES = ("numoe", "numba", "numba-cuda", "cuda-bindings", "numpy", "ml-dtypes")
 _SHARE_OF_A_CHECK = 0.2  # Of the time limit, so that one hang leaves time for the rest.

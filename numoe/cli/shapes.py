@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from emulate.checks import integer
 from emulate.formats import PRESETS
-from numoe import checks
+from numoe.arrays import checks
 from numoe.bench.cases import SHAPES, Shape
 from numoe.tactics.model import Problem
 

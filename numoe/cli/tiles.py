@@ -100,7 +100,7 @@ def _sketch_row(hardware: Hardware, shape: Shape, problem: model.Problem, sketch
 
 def _registers(arch: str, format: str, tactics: list[Tactic]) -> tuple[dict[str, int], str | None]:
     """The most that a thread of each tactic's GEMMs starts with, or why that is not known."""
-    from numoe.backends.kernels import interpret_backend
+    from numoe.engine.devices import interpret_backend
 
     if not tactics:
         return {}, None
@@ -108,8 +108,8 @@ def _registers(arch: str, format: str, tactics: list[Tactic]) -> tuple[dict[str,
         interpret_backend(arch)
     except RuntimeError as error:
         return {}, str(error)
-    from numoe.kernels import catalog
-    from ptx.assembler import assemble_with_log
+    from numoe.ops import catalog
+    from ptx.runtime.assembler import assemble_with_log
 
     def count(tactic: Tactic) -> int:
         kernels = catalog.gemms_of(arch, format, tactic.tiling)

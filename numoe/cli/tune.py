@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from numoe import tactics
-from numoe.backends import choose_backend
 from numoe.bench.cases import ROUTINGS, Case, Shape
+from numoe.bench.timing import require_torch_gpu
 from numoe.cli.preconditions import require_gpu
 from numoe.cli.shapes import add_shape_arguments, describe, problem_of, shape_of
+from numoe.engine.backends import choose_backend
 from numoe.tactics import model
 from numoe.tactics.hardware import hardware_of
-from numoe.timing import require_torch_gpu
 from ptx.device import Device
 
 _TOKENS = [2**power for power in range(15)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from numoe.checks import Shape, show
+from numoe.arrays.checks import Shape, show
 
 Dtypes = tuple[torch.dtype, ...]
 CODES = (torch.float8_e4m3fn,)

@@ -8,7 +8,7 @@ from emulate.checks import integer
 from emulate.routing import Routing
 from numoe.compat.arguments import CODES, FLOATS, WEIGHT_SCALES, check_tensors, refuse
 from numoe.integrations.torch_experts import FusedWeights, run_experts
-from numoe.stages import route
+from numoe.steps import route
 
 BLOCK = 128
 DEEPSEEK_V3, _SIGMOID_RENORM, _MINIMAX2 = 2, 6, 7

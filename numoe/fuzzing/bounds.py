@@ -6,7 +6,7 @@ a scale of between amax / largest code and twice that, or the OCP's E8M0 scale, 
 A rounding adds nothing where the value is representable, so the same rules give a loose bound on ordinary data and
 almost none on cases built from powers of two.
 
-emulate/bounds.py answers another question: it proves a worst case for one known recipe.
+emulate/reference/bounds.py answers another question: it proves a worst case for one known recipe.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from emulate.formats import Format
-from emulate.quantizers import Encoded
+from emulate.formats.quantizers import Encoded
 from numoe.fuzzing.case import spread
 from numoe.fuzzing.precision import Precision, block_of
 

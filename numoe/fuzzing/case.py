@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from emulate.formats import Format
-from emulate.quantizers import Encoded, dequantize
+from emulate.formats.quantizers import Encoded, dequantize
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.precision import PRECISIONS, Precision
 from numoe.quantized import Quantized

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emulate.formats import Format
-from emulate.quantizers import pack, quantize
+from emulate.formats.quantizers import pack, quantize
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.case import Arrays, block_grid, spread
 from numoe.fuzzing.ingredients import binades, signs, stream, to_half

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from emulate.formats import Format, resolve_format
-from emulate.ggml import TYPE_NAMES
+from emulate.formats.ggml import TYPE_NAMES
 from numoe.fuzzing.blueprint import BLOCK
 
 _BF16 = np.dtype(ml_dtypes.bfloat16)

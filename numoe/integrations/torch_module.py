@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from emulate.recipe import Recipe
-from numoe.backends import check_tactic
+from numoe.engine.backends import check_tactic
 from numoe.experts import Experts, fused_experts
 from numoe.integrations.gradients import refuse_gradients
 from numoe.layer import MoELayer

@@ -8,18 +8,18 @@ import torch.distributed as dist
 
 from emulate.recipe import Recipe, result_dtype
 from emulate.routing import MAX_TOP_K, Routing
-from numoe import checks
-from numoe.arrays import locate
-from numoe.backends import choose_backend, protocol
-from numoe.backends.protocol import Backend, Router, Shared
-from numoe.call import Call
+from numoe.arrays import checks, locate
 from numoe.checkpoints import read_layer
+from numoe.engine import protocol
+from numoe.engine.backends import choose_backend
+from numoe.engine.call import Call
+from numoe.engine.planner import Plan, Planner, resident
+from numoe.engine.protocol import Backend, Router, Shared
+from numoe.engine.routing import route_tokens
 from numoe.experts import Experts, Formats, check_bias
 from numoe.layer import MoELayer
 from numoe.parallel.exchange import Exchange, experts_of
-from numoe.planner import Plan, Planner, resident
 from numoe.quantized import Quantized, quantize
-from numoe.routing import route_tokens
 from numoe.trace import shared_stages
 
 

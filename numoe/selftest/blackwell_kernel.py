@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from emulate.quantizers import pack
+from emulate.formats.quantizers import pack
 from numoe.selftest.instructions import Instruction, Products
 from ptx.blackwell.product import STEP_BYTES, WORD_SCALES, Product
-from ptx.compiler import compile_kernel
 from ptx.device import Kernel, Pointer
 from ptx.gemm.layout import place_in_strip, swizzled
 from ptx.gemm.tiling import BAND, SLICE_BYTES
 from ptx.instructions import mbarrier, memory, mma, tcgen05, tma
 from ptx.instructions.threads import WARP, WARPGROUP, block_index, lane_index, sync_block, thread_index, warp_index
 from ptx.language import arrangement, b32, device_function, each, f32, instruction, int32, registers, shared_memory
+from ptx.runtime.compiler import compile_kernel
 
 N = 16
 _STRIP_BYTES = 4 * WARPGROUP
@@ -150,7 +150,7 @@ def _as_words(scales: np.ndarray | None, codes: np.ndarray) -> np.ndarray:
 
 
 def multiply(run: Callable[..., None], tried: Instruction, products: Products) -> None:
-    """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.cuda.run`."""
+    """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     a, b, _, d, a_scale, b_scale = products
     a_type, b_type = (name.replace("fp16", "f16") for name in (tried.a, tried.b))
     kernel = _kernel(tried.family, Product(a_type, b_type, tried.scale and f"u{tried.scale}", tried.span), d.shape[1])

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import ptx
-import ptx.cuda
+import ptx.runtime.cuda
 from numoe.selftest import plan
 from numoe.selftest.gguf import gguf_trials
 from numoe.selftest.instructions import INSTRUCTIONS, Instruction, Products, disagreement, measure
@@ -43,7 +43,7 @@ def _tensor_core_checks(backend: str, arch: str, formats: Sequence[str]) -> list
 
 
 def _check_instruction(instruction: Instruction, backend: str, arch: str) -> Outcome:
-    products = measure(instruction, ptx.cuda.run if backend == "cuda" else ptx.interpret, _ROUNDS)
+    products = measure(instruction, ptx.runtime.cuda.run if backend == "cuda" else ptx.interpret, _ROUNDS)
     difference = disagreement(products, arch)
     return Outcome("differs", difference, products) if difference else Outcome("passed", "", products)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from emulate.elements import Element, element_named
+from emulate.formats.elements import Element, element_named
 from numoe.selftest.dice import Dice
 
 Operands = tuple[np.ndarray, np.ndarray, np.ndarray]  # a [M, K], b [N, K] and c [M, N].

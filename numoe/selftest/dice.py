@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emulate.elements import Element
+from emulate.formats.elements import Element
 
 
 class Dice:

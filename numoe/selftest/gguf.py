@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from emulate.formats import Format
-from emulate.ggml import halves_at
+from emulate.formats.ggml import halves_at
 from emulate.routing import Routing
-from numoe.backends.protocol import GGUF_TACTICS, PER_TOKEN, REQUEST_LISTS
+from numoe.engine.protocol import GGUF_TACTICS, PER_TOKEN, REQUEST_LISTS
 from numoe.experts import Experts, fused_experts
 from numoe.layer import MoELayer
 from numoe.quantized import Quantized, quantize

@@ -9,7 +9,7 @@ from emulate.formats import Format
 from numoe.experts import Experts
 from numoe.quantized import Quantized, quantize
 from numoe.selftest.dice import Dice
-from numoe.synthetic import normal
+from numoe.testing.synthetic import normal
 
 SPECIALS = (np.nan, np.inf, -np.inf)
 _RUN = 32  # The fewest columns that share a scale.

@@ -61,7 +61,7 @@ class Products(NamedTuple):
 
 
 def measure(instruction: Instruction, run: Callable[..., None], rounds: int = 1) -> Products:
-    """`run` is `ptx.interpret` or `ptx.cuda.run`."""
+    """`run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     family, a_type, b_type, shape, scale, span = instruction
     if scale is None:
         a, b, c, *scales = corner_operands(a_type, b_type, shape, rounds)

@@ -13,7 +13,7 @@ from emulate.formats import resolve_format, stored_forms
 from emulate.recipe import resolve_recipe
 from emulate.routing import Routing
 from numoe import tactics
-from numoe.backends import choose_backend
+from numoe.engine.backends import choose_backend
 from numoe.selftest.trials import (
     FEATURES,
     GPT_OSS,

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from emulate.elements import element_named, element_of
+from emulate.formats.elements import element_named, element_of
 from numoe.selftest.instructions import Products
 
 VERSION = 1

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from emulate.elements import element_named
 from emulate.formats import Format
+from emulate.formats.elements import element_named
 from numoe.selftest.corners import CORNERS, Operands, Tile
 from numoe.selftest.dice import Dice
 

@@ -13,11 +13,11 @@ import numpy as np
 from emulate.formats import Format, resolve_format
 from emulate.recipe import resolve_recipe, result_dtype
 from emulate.routing import Routing
-from numoe import stages
+from numoe import steps
 from numoe.arrays.host import HOST, host_tensor
-from numoe.backends import choose_backend
-from numoe.backends.protocol import EXPERT_BIASES, ROUTER_BIAS, SHARED_EXPERT
-from numoe.call import Call
+from numoe.engine.backends import choose_backend
+from numoe.engine.call import Call
+from numoe.engine.protocol import EXPERT_BIASES, ROUTER_BIAS, SHARED_EXPERT
 from numoe.experts import Experts, fused_experts
 from numoe.layer import MoELayer
 from numoe.quantized import quantize
@@ -104,7 +104,7 @@ class Route(Trial):
         if self.tied:
             with np.errstate(invalid="ignore"):
                 logits, bias = np.rint(logits), np.rint(bias)
-        ids, weights = stages.route(logits, self.routing, bias if self.biased else None, backend=backend, arch=arch)
+        ids, weights = steps.route(logits, self.routing, bias if self.biased else None, backend=backend, arch=arch)
         return {"ids": ids, "weights": weights}
 
 
@@ -136,7 +136,7 @@ class Gather(Trial):
         format, experts = _activations(self.format, arch), 5
         x = _tokens(self._rows("x", (self.tokens, self.hidden), self.dtype), self.quantized, format)
         ids = inputs.indices(self.seed, (self.tokens, self.top_k), experts, "ragged")
-        return {"rows": stages.gather(x, ids, experts, format=format, backend=backend, arch=arch)[0]}
+        return {"rows": steps.gather(x, ids, experts, format=format, backend=backend, arch=arch)[0]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +166,7 @@ class Gemm(Tiled):
         values = self._rows("a", (int(offsets[-1]) + self.margins[1], self.depth), np.float32)
         a = _tokens(values, True, _activations(self.format, arch))
         b = inputs.weights(self.seed, self.format, (len(self.groups), self.columns, self.depth), self.wild)
-        return {"c": stages.grouped_gemm(a, b, offsets, tactic=self.tactic, backend=backend, arch=arch)}
+        return {"c": steps.grouped_gemm(a, b, offsets, tactic=self.tactic, backend=backend, arch=arch)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +178,7 @@ class Activate(Trial):
     def run(self, backend: str, arch: str) -> Results:
         dtype, format = result_dtype(resolve_format(self.format)), _activations(self.format, arch)
         gate, up = (self._rows(name, (self.rows, self.width), dtype) for name in ("gate", "up"))
-        return {"hidden": stages.activate(gate, up, format=format, backend=backend, arch=arch)}
+        return {"hidden": steps.activate(gate, up, format=format, backend=backend, arch=arch)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,7 +194,7 @@ class Scatter(Trial):
         rows = self._rows("rows", (max(self.tokens, 16), self.hidden), self.dtype)
         positions = inputs.indices(self.seed, (self.tokens, self.top_k), len(rows), "ragged")
         weights = inputs.slot_weights((self.seed, "weights"), positions, len(rows), self.weights_dtype)
-        return {"y": stages.scatter(rows, positions, weights, dtype=self.out_dtype, backend=backend, arch=arch)}
+        return {"y": steps.scatter(rows, positions, weights, dtype=self.out_dtype, backend=backend, arch=arch)}
 
 
 @dataclass(frozen=True, kw_only=True)

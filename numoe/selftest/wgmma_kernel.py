@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import cache
 
 from numoe.selftest.instructions import Instruction, Products
-from ptx.compiler import compile_kernel
 from ptx.device import Kernel, Pointer
 from ptx.gemm.layout import swizzled
 from ptx.instructions import memory, threads, tma, wgmma
 from ptx.language import b64, f32, instruction, registers, shared_memory
+from ptx.runtime.compiler import compile_kernel
 
 M, N = wgmma.ROWS, 8
 _load_pair, _store_pair = memory.loader("global", f32, 2), memory.storer("global", f32, 2)
@@ -46,6 +46,6 @@ def _kernel(a_type: str, b_type: str) -> Kernel:
 
 
 def multiply(run: Callable[..., None], tried: Instruction, products: Products) -> None:
-    """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.cuda.run`."""
+    """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     kernel, (a, b, _, d) = _kernel(tried.a, tried.b), products[:4]
     run(kernel.ptx, [a, b, d], (len(d), 1, 1), (kernel.threads, 1, 1), (M + N) * wgmma.ROW_BYTES)

@@ -3,7 +3,7 @@
 from emulate.accumulators import ARCHITECTURES
 from emulate.checks import one_of
 from emulate.formats import PRESETS, Format, resolve_format
-from numoe.backends.protocol import GGUF_TACTICS
+from numoe.engine.protocol import GGUF_TACTICS
 from numoe.tactics.hardware import hardware_of
 from numoe.tactics.model import Problem, fastest
 from numoe.tactics.tactic import Tactic, tactics_for

@@ -11,11 +11,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, get_type_hints
 
-from numoe.kernels.catalog import kernel_source
+from numoe.ops.catalog import kernel_source
 from numoe.tactics.model import Problem
 from numoe.tactics.tactic import tactics_for
-from ptx.cache import cache_folder, write_atomically
 from ptx.device import Device
+from ptx.runtime.cache import cache_folder, write_atomically
 
 VERSION = 1
 REACH = 2  # An entry has a say in calls with up to this many times more or fewer slots.

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from emulate import stages
 from emulate.activations import Activation
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import Encoded, dequantize, quantize
+from emulate.formats.quantizers import Encoded, dequantize, quantize
+from emulate.layer import steps
 from emulate.recipe import resolve_recipe
 from numoe.experts import Experts
 
@@ -47,8 +47,8 @@ class _Pipeline:
         if experts.gate.format != _WEIGHTS:
             raise ValueError(f"the experts have the format {experts.gate.format}; this kernel takes {_WEIGHTS}")
         gate, up, down = (matrix._on_host() for matrix in (experts.gate, experts.up, experts.down))
-        offsets, sources, positions = stages.sort(ids, len(gate.data))
-        rows = stages.gather(x, sources, _RECIPE.activations)
+        offsets, sources, positions = steps.sort(ids, len(gate.data))
+        rows = steps.gather(x, sources, _RECIPE.activations)
         hidden = self._activate(self._gemm(rows, gate, offsets), self._gemm(rows, up, offsets), experts.activation)
         return self._scatter(self._gemm(hidden, down, offsets), offsets, positions, weights, x.dtype)
 
@@ -57,15 +57,15 @@ class _Pipeline:
         return type(self)()
 
     def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
-        return stages.grouped_gemm(a, b, offsets, _RECIPE)
+        return steps.grouped_gemm(a, b, offsets, _RECIPE)
 
     def _activate(self, gate: np.ndarray, up: np.ndarray, activation: Activation) -> Encoded:
-        return stages.activate(gate, up, activation, _RECIPE.activations)
+        return steps.activate(gate, up, activation, _RECIPE.activations)
 
     def _scatter(
         self, rows: np.ndarray, offsets: np.ndarray, positions: np.ndarray, weights: np.ndarray, dtype: np.dtype
     ) -> np.ndarray:
-        return stages.scatter(rows, positions, weights, dtype)
+        return steps.scatter(rows, positions, weights, dtype)
 
 
 class _FusedScaleLayout(_Pipeline):
@@ -166,7 +166,7 @@ class _GraphAlignment(_Pipeline):
         self, x: np.ndarray, experts: Experts, ids: np.ndarray, weights: np.ndarray
     ) -> Callable[[], np.ndarray]:
         """Returns `replay`, which reads these arrays as they are by then and returns y."""
-        offsets, _, _ = stages.sort(ids, experts.gate.shape[0])
+        offsets, _, _ = steps.sort(ids, experts.gate.shape[0])
         captured = _CapturedLaunch(np.diff(offsets))
         return lambda: captured(x, experts, ids, weights)
 

@@ -2,14 +2,14 @@
 
 from ptx.blackwell.product import STEP_BYTES, STEPS, WORD_SCALES
 from ptx.blackwell.tiling import STRIP_COLUMNS, Sm100Tiling
+from ptx.gemm.arguments import Tokens
 from ptx.gemm.kernel import stretch_finder
 from ptx.gemm.pipeline import Stage
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import SLICE_BYTES
 from ptx.instructions import mbarrier, tcgen05
 from ptx.instructions.threads import elect_one, sync_warp
 from ptx.language import Operation, device_function, each, fold, int32, select
-from ptx.operands import Tokens
-from ptx.scheduler import Tile
 
 
 def _stage_multiplier(tiling: Sm100Tiling) -> Operation:

@@ -4,17 +4,17 @@ from typing import Any
 
 from ptx.blackwell.product import WORD_SCALES
 from ptx.blackwell.tiling import BlackwellTiling
+from ptx.gemm.arguments import Tokens, Weights
 from ptx.gemm.layout import place_in_strip
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.producers import Copier, float_scale_copier, token_at, token_loader, weight_loader
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import SLICE_BYTES
 from ptx.instructions import tma
 from ptx.instructions.arithmetic import larger, smaller
 from ptx.instructions.memory import copy_part_of_4_bytes
 from ptx.instructions.threads import WARP
 from ptx.language import Operation, device_function, each, int32, select
-from ptx.operands import Tokens, Weights
-from ptx.scheduler import Tile
 
 
 def loaders(tiling: BlackwellTiling) -> tuple[Operation, Operation]:

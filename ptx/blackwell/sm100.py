@@ -12,16 +12,16 @@ from ptx.blackwell.issuer import issuer
 from ptx.blackwell.producers import loaders
 from ptx.blackwell.tiling import ACCUMULATOR_SIDE_BYTES, Sm100Tiling
 from ptx.gemm import narrow, wide
+from ptx.gemm.arguments import Groups, Results, Tokens, Weights
 from ptx.gemm.kernel import producers, register_trades, ring_opener, stretch_finder
 from ptx.gemm.pipeline import Stage, open_ring
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import BAND, LANDED_BARRIER, SLICE_BYTES
 from ptx.instructions import tcgen05
 from ptx.instructions.arithmetic import fma, larger
 from ptx.instructions.memory import load_shared_int, store_shared_4_ints
 from ptx.instructions.threads import WARP, lane_index, thread_index, warp_index
 from ptx.language import Operation, arrangement, device_function, each, float32, int32, shared_memory
-from ptx.operands import Groups, Results, Tokens, Weights
-from ptx.scheduler import Tile
 from ptx.tensor_map import TensorMap
 
 _PIECE_COLUMNS = 32

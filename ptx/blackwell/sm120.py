@@ -7,14 +7,14 @@ from ptx.blackwell.fragments import stage_multiplier
 from ptx.blackwell.producers import loaders
 from ptx.blackwell.tiling import Sm120Tiling
 from ptx.gemm import narrow, wide
+from ptx.gemm.arguments import Results, Tokens, Weights
 from ptx.gemm.kernel import gemm_in_registers
 from ptx.gemm.pipeline import Stage, pass_over
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import BAND, SLICE_BYTES
 from ptx.instructions.arithmetic import fma
 from ptx.instructions.threads import lane_index
 from ptx.language import Operation, arrangement, device_function, each, float32, int32
-from ptx.operands import Results, Tokens, Weights
-from ptx.scheduler import Tile
 
 
 def grouped_gemm(tiling: Sm120Tiling, epilogue: Operation, segment_bytes: int = 0) -> Callable[..., None]:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from ptx.gemm.arguments import Results, Weights
 from ptx.gemm.tiling import Tiling
 from ptx.gemm.wide import runs_of
 from ptx.instructions.arithmetic import PACK
 from ptx.instructions.memory import store_4_words_if, store_float_if, store_half_if
 from ptx.instructions.threads import lane_index
 from ptx.language import Operation, arrangement, device_function, each, int32, select
-from ptx.operands import Results, Weights
 
 evens, odds = arrangement([0, 2, 4, 6]), arrangement([1, 3, 5, 7])
 

@@ -5,7 +5,9 @@ With `segment_bytes`, group g sums only the g-th such stretch of K.
 
 from collections.abc import Callable
 
+from ptx.gemm.arguments import Groups, Results, Tokens, Weights
 from ptx.gemm.pipeline import Stage, open_ring, relay
+from ptx.gemm.scheduler import Tile, start_schedule
 from ptx.gemm.tiling import FULL_BARRIER, LANDED_BARRIER, TICKET, Tiling
 from ptx.instructions import mbarrier, tma
 from ptx.instructions.arithmetic import quotient, smaller
@@ -24,8 +26,6 @@ from ptx.instructions.threads import (
     warp_index,
 )
 from ptx.language import Operation, device_function, int32, nothing, shared_memory
-from ptx.operands import Groups, Results, Tokens, Weights
-from ptx.scheduler import Tile, start_schedule
 from ptx.tensor_map import TensorMap
 
 

@@ -5,17 +5,17 @@ Sum 4j + 2h + b of a thread belongs to token 8j + 2 * (lane % 4) + b, and to row
 
 from typing import Any
 
+from ptx.gemm.arguments import Results, Tokens, Weights
 from ptx.gemm.layout import weight_row
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.producers import global_scale_of
+from ptx.gemm.scheduler import Tile
+from ptx.gemm.tables import read_per_row
 from ptx.gemm.tiling import BAND, SLICE_BYTES, TOKEN_SCALES, WEIGHT_SCALES, Tiling
 from ptx.instructions.arithmetic import fma, multiply
 from ptx.instructions.memory import load_shared_2_floats, load_shared_float
 from ptx.instructions.threads import lane_index
 from ptx.language import Operation, arrangement, device_function, each, int32, select
-from ptx.operands import Results, Tokens, Weights
-from ptx.scheduler import Tile
-from ptx.tables import read_per_row
 
 
 def _by_token_of_sum(tiling: Tiling) -> Operation:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import EMPTY_BARRIER, EXPERT, FULL_BARRIER, HEADER, LANDED_BARRIER, SLICE_BYTES
 from ptx.instructions import mbarrier, tma
 from ptx.instructions.memory import load_shared_4_ints, load_shared_int, store_shared_4_ints, store_shared_int
 from ptx.instructions.threads import from_lane, lane_index
 from ptx.language import device_function, int32, select, shared_memory
-from ptx.scheduler import Tile
 
 
 class Stage(NamedTuple):

@@ -5,16 +5,16 @@ Where a tile's tokens are one box of a tensor map, that thread sends for them to
 
 from typing import Any, NamedTuple
 
+from ptx.gemm.arguments import Tokens, Weights
 from ptx.gemm.layout import swizzled
 from ptx.gemm.pipeline import Stage
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import SLICE_BYTES, TOKEN_SCALES, WEIGHT_SCALES, Tiling
 from ptx.instructions import mbarrier, tma
 from ptx.instructions.arithmetic import quotient, smaller
 from ptx.instructions.memory import copy_4_bytes, copy_16_bytes, element_address, load_float, load_int_if
 from ptx.instructions.threads import WARP, elect_one, sync_warp, wait_for_previous_kernel
 from ptx.language import Operation, Whole, device_function, each, int32, nothing, select
-from ptx.operands import Tokens, Weights
-from ptx.scheduler import Tile
 
 
 class Copier(NamedTuple):

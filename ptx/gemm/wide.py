@@ -6,16 +6,16 @@ Sum 4j + 2h + b of a thread's panel belongs to token 8h + lane // 4 of the band,
 
 from typing import Any
 
+from ptx.gemm.arguments import PerRow, Results, Tokens, Weights
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.producers import global_scale_of
+from ptx.gemm.scheduler import Tile
+from ptx.gemm.tables import read_per_row
 from ptx.gemm.tiling import TOKEN_SCALES, WEIGHT_SCALES, Tiling
 from ptx.instructions.arithmetic import add, fma, multiply
 from ptx.instructions.memory import load_shared_2_floats, load_shared_float
 from ptx.instructions.threads import lane_index
 from ptx.language import Operation, Whole, arrangement, device_function, each, int32, select
-from ptx.operands import PerRow, Results, Tokens, Weights
-from ptx.scheduler import Tile
-from ptx.tables import read_per_row
 
 _WITHIN_RUN = tuple(range(8))
 _by_column_of_sum = arrangement([2 * (index >> 2) + (index & 1) for index in range(16)])

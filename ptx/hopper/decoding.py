@@ -5,8 +5,10 @@ The codes stay as they are stored. Each consumer decodes its rows into registers
 
 from typing import Any
 
+from ptx.gemm.arguments import Weights
 from ptx.gemm.layout import swizzled
 from ptx.gemm.pipeline import Stage
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import SLICE_BYTES
 from ptx.hopper.tiling import HopperTiling
 from ptx.instructions import wgmma
@@ -30,8 +32,6 @@ from ptx.instructions.memory import (
 )
 from ptx.instructions.threads import WARP, lane_index, thread_index
 from ptx.language import Operation, arrangement, device_function, each, float32, fold, int32, select, shared_memory
-from ptx.operands import Weights
-from ptx.scheduler import Tile
 
 _BATCH = 128  # Of K, decoded and multiplied at once.
 _STEP = 16

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from ptx.gemm.arguments import Results, Tokens, Weights
 from ptx.gemm.narrow import finisher, scale_reader
 from ptx.gemm.pipeline import Stage
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import SLICE_BYTES
 from ptx.hopper.decoding import decoded_sums
 from ptx.hopper.tiling import HopperTiling
 from ptx.instructions import wgmma
 from ptx.instructions.arithmetic import fma
 from ptx.language import Operation, arrangement, device_function, each, float32, fold, int32
-from ptx.operands import Results, Tokens, Weights
-from ptx.scheduler import Tile
 
 
 def narrow_consumer(tiling: HopperTiling, dtype: str, scaled: bool, epilogue: Operation) -> Operation:

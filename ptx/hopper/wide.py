@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from ptx.gemm.arguments import Results, Tokens, Weights
 from ptx.gemm.pipeline import Stage, pass_over
+from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import BAND, SLICE_BYTES, Tiling
 from ptx.gemm.wide import finisher, scale_reader
 from ptx.instructions import wgmma
 from ptx.instructions.arithmetic import fma
 from ptx.instructions.threads import lane_index
 from ptx.language import Operation, arrangement, device_function, each, float32, int32
-from ptx.operands import Results, Tokens, Weights
-from ptx.scheduler import Tile
 
 PANEL = 128
 _repeated = arrangement([0] * (PANEL // 2))

@@ -1,6 +1,6 @@
 import numpy as np
 
-from emulate import elementary
+from emulate.activations import elementary
 from tests.emulate.support import F32, assert_bits, exact_fma, normal
 
 GRID = np.linspace(-87, 87, 400_001).astype(F32)

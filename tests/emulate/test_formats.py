@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from emulate import oracle
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import Encoded, dequantize, pack, quantize, unpack
+from emulate.formats.quantizers import Encoded, dequantize, pack, quantize, unpack
+from emulate.reference import oracle
 from tests.emulate.support import F32, assert_bits
 
 NAMED = ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "bf16", "fp16"]

@@ -1,5 +1,6 @@
 """The compile cache and the threads."""
 
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -85,6 +86,6 @@ def test_several_python_threads_may_call_at_once():
 
 
 def test_emulate_imports_nothing_else_of_the_project():
-    modules = ", ".join(f"emulate.{path.stem}" for path in Path(jit.__file__).parent.glob("[a-z]*.py"))
+    modules = ", ".join(module.name for module in pkgutil.walk_packages(emulate.__path__, "emulate."))
     script = f"import sys, {modules}; print(sorted({{'numoe', 'ptx', 'numba.cuda', 'torch'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=Path(jit.__file__).parents[1]).strip() == b"[]"

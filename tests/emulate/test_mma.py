@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import emulate
-from emulate import Accumulator, definition
+from emulate import Accumulator
 from emulate.accumulators import ACCUMULATORS
+from emulate.sums import definition
 from tests.emulate.support import BF16, E4M3, E5M2, F32, FP16, assert_bits, exact_fma, normal
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"

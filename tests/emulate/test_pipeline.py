@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
-from emulate import Accumulator, oracle, pipeline
-from emulate.bounds import error_bound
+from emulate import Accumulator
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import quantize
+from emulate.formats.quantizers import quantize
+from emulate.layer import pipeline
 from emulate.recipe import Recipe, resolve_recipe, resolve_recipes
+from emulate.reference import oracle
+from emulate.reference.bounds import error_bound
 from emulate.routing import Routing, route, router_logits
 from tests.emulate.support import BF16, F32, assert_bits, normal
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from emulate import oracle
-from emulate.bounds import quantize_bound
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import SMALLEST_SCALE, Encoded, dequantize, quantize
+from emulate.formats.quantizers import SMALLEST_SCALE, Encoded, dequantize, quantize
+from emulate.reference import oracle
+from emulate.reference.bounds import quantize_bound
 from tests.emulate.support import E4M3, F32, assert_bits, normal
 
 FP8 = resolve_format("fp8_block", "activation")

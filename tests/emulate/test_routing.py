@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import emulate
-from emulate import elementary, oracle
+from emulate.activations import elementary
+from emulate.reference import oracle
 from emulate.routing import Routing, route, router_logits
 from tests.emulate.support import BF16, F32, FP16, assert_bits, exact_fma, normal
 

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from emulate import oracle
-from emulate.bounds import quantize_bound
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import Encoded, dequantize, quantize, scale_values, unpack
+from emulate.formats.quantizers import Encoded, dequantize, quantize, scale_values, unpack
+from emulate.reference import oracle
+from emulate.reference.bounds import quantize_bound
 from tests.emulate.support import E4M3, F32, assert_bits, normal
 from tests.emulate.test_formats import boundaries, gfloat_info
 

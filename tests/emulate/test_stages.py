@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import emulate
-from emulate import oracle, stages
-from emulate.bounds import gemm_bound
-from emulate.elementary import fma
+from emulate.activations.elementary import fma
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import dequantize, quantize
+from emulate.formats.quantizers import dequantize, quantize
+from emulate.layer import steps
 from emulate.recipe import Recipe, resolve_recipe
+from emulate.reference import oracle
+from emulate.reference.bounds import gemm_bound
 from tests.emulate.support import BF16, F32, FP16, assert_bits, exact_fma, normal
 
 FP8 = resolve_format("fp8_block", "activation")
@@ -20,7 +21,7 @@ FP8 = resolve_format("fp8_block", "activation")
 def test_sort_is_stable_and_skips_foreign_ids():
     ids = np.array([[2, 0], [-1, 2], [4, 2**32], [2, 2]], np.int64)
     expected = [0, 1, 1, 5, 5], [0, 0, 1, 3, 3, -1, -1, -1], [[1, 0], [-1, 2], [-1, -1], [3, 4]]
-    for actual, values in zip(stages.sort(ids, 4), expected, strict=True):
+    for actual, values in zip(steps.sort(ids, 4), expected, strict=True):
         assert_bits(actual, np.int32(values))
 
 
@@ -29,7 +30,7 @@ def test_gather_takes_plain_or_quantised_tokens(format):
     x, sources = normal(0, 3, 160), np.int32([2, -1, 0, 2])
     expected = quantize(np.stack([x[2], np.zeros(160, F32), x[0], x[2]]), format)
     for tokens in (x, quantize(x, format)):
-        rows = stages.gather(tokens, sources, format)
+        rows = steps.gather(tokens, sources, format)
         assert_bits(rows.data, expected.data)
         if format.block:
             assert_bits(rows.scales, expected.scales)
@@ -37,7 +38,7 @@ def test_gather_takes_plain_or_quantised_tokens(format):
 
 def test_gather_refuses_tokens_in_another_format():
     with pytest.raises(ValueError, match="x is quantised as bf16"):
-        stages.gather(quantize(normal(0, 1, 32), Format("bf16")), np.int32([0]), FP8)
+        steps.gather(quantize(normal(0, 1, 32), Format("bf16")), np.int32([0]), FP8)
 
 
 def operands(format, recipe):
@@ -72,25 +73,25 @@ def test_grouped_gemm_promotes_each_segment_by_one_fma(format, recipe, cuts):
             k = slice(start, stop)
             partial = emulate.mma(a.data[rows, k], b.data[expert, :, k], accumulator=recipe.accumulator)
             expected[rows] = fma(partial, np.outer(a_scales[rows, start], b_scales[expert, :, start]), expected[rows])
-    assert_bits(stages.grouped_gemm(a, b, OFFSETS, recipe), expected.astype(BF16))
+    assert_bits(steps.grouped_gemm(a, b, OFFSETS, recipe), expected.astype(BF16))
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("bf16", BF16), ("fp16", FP16)])
 def test_a_16_bit_gemm_is_one_chain(format, dtype):
     a, b, recipe = operands(format, None)
-    assert_bits(stages.grouped_gemm(a, b, OFFSETS, recipe)[4:10], emulate.mma(a.data[4:10], b.data[2]).astype(dtype))
+    assert_bits(steps.grouped_gemm(a, b, OFFSETS, recipe)[4:10], emulate.mma(a.data[4:10], b.data[2]).astype(dtype))
 
 
 def test_an_fp16_result_overflows_to_infinity():
     format = Format("fp16")
     a, b = quantize(np.full((1, 32), 256, F32), format), quantize(np.full((1, 1, 32), -8, F32), format)
-    assert stages.grouped_gemm(a, b, np.int32([0, 1]), resolve_recipe(None, format, "sm_90")).item() == -np.inf
+    assert steps.grouped_gemm(a, b, np.int32([0, 1]), resolve_recipe(None, format, "sm_90")).item() == -np.inf
 
 
 @pytest.mark.parametrize("format", ["fp8_block", "bf16", "fp16", Format("int4", block=(2, 24))], ids=str)
 def test_grouped_gemm_is_within_its_bound_of_the_oracle(format):
     a, b, recipe = operands(format, None)
-    exact, result = oracle.grouped_gemm(a, b, OFFSETS), stages.grouped_gemm(a, b, OFFSETS, recipe)
+    exact, result = oracle.grouped_gemm(a, b, OFFSETS), steps.grouped_gemm(a, b, OFFSETS, recipe)
     bound = gemm_bound(np.abs(oracle.dequantize(a)), oracle.scale_of_each(a), b.matrix(2), recipe)
     assert (np.abs(result - exact) <= bound + 2**-8 * (np.abs(exact) + bound))[4:].all()
     assert np.linalg.norm(result - exact) < 2**-8 * np.linalg.norm(exact)
@@ -104,7 +105,7 @@ def clamped(gate, up):
 @pytest.mark.parametrize("function", [clamped, numba.njit(clamped)], ids=["plain", "jitted"])
 def test_a_user_activation(function):
     gate, up = np.array([[20, 1]], BF16), np.array([[20, 2]], FP16)
-    values = dequantize(stages.activate(gate, up, function, Format("fp32")))
+    values = dequantize(steps.activate(gate, up, function, Format("fp32")))
     np.testing.assert_allclose(values, [[99.99546, 1.462117]], rtol=1e-6)
 
 
@@ -120,7 +121,7 @@ def test_a_user_activation(function):
 )
 def test_a_bad_activation_is_named(activation, error, message):
     with pytest.raises(error, match=message):
-        stages.activate(np.ones((1, 32), BF16), np.ones((1, 32), BF16), activation, FP8)
+        steps.activate(np.ones((1, 32), BF16), np.ones((1, 32), BF16), activation, FP8)
 
 
 def test_scatter_is_fmas_in_slot_order():
@@ -133,9 +134,9 @@ def test_scatter_is_fmas_in_slot_order():
             row, weight = rows[positions[token, slot]], [weights[token, slot]] * 32
             expected[token] = list(map(exact_fma, weight, row, expected[token]))
     for dtype in (F32, BF16, FP16):
-        assert_bits(stages.scatter(rows, positions, weights, dtype)[::37], expected[::37].astype(dtype))
+        assert_bits(steps.scatter(rows, positions, weights, dtype)[::37], expected[::37].astype(dtype))
 
 
 def test_scatter_does_not_reorder():
     rows, ones = np.array([[2**24], [1], [-(2**24)]], BF16), np.ones((2, 3), F32)
-    assert stages.scatter(rows, np.int32([[0, 1, 2], [0, 2, 1]]), ones, F32).tolist() == [[0], [1]]
+    assert steps.scatter(rows, np.int32([[0, 1, 2], [0, 2, 1]]), ones, F32).tolist() == [[0], [1]]

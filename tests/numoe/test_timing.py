@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numoe
-from numoe import timing
+from numoe.bench import timing
 
 
 def normal(*shape):

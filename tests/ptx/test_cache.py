@@ -13,8 +13,8 @@ import pytest
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
-from ptx import cache
 from ptx.device import Kernel
+from ptx.runtime import cache
 
 ROOT = Path(__file__).parents[2]
 KERNEL = Kernel("name", "// é\nret;", b"\0cubin\0" * 20_000, 128)
@@ -166,7 +166,7 @@ def test_a_later_process_compiles_nothing_until_a_helper_is_edited(folder, tmp_p
 
 
 def test_an_edit_to_any_module_that_kernels_import_changes_their_key(monkeypatch):
-    from numoe.kernels.catalog import kernel_source
+    from numoe.ops.catalog import kernel_source
 
     read_bytes, read = Path.read_bytes, set()
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or read_bytes(path))

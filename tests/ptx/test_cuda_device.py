@@ -7,8 +7,8 @@ import pytest
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
-from ptx.cuda import Gpu, device
 from ptx.device import Buffer, Kernel, Launch
+from ptx.runtime.cuda import Gpu, device
 from ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 INTERRUPTED = 0x9000

@@ -8,12 +8,12 @@ import pytest
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 import ptx
-from ptx.compiler import compile_kernel
 from ptx.device import Pointer, Stride
 from ptx.instructions.arithmetic import add, fma, subtract
 from ptx.instructions.memory import load_4_floats, store_4_floats_if, store_float_if, store_int_if
 from ptx.instructions.threads import thread_index
 from ptx.language import arrangement, b32, bits_of, device_function, each, f32, fold, instruction, pred, select
+from ptx.runtime.compiler import compile_kernel
 
 
 def run(function, *arguments, threads=1):

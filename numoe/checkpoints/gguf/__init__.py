@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from emulate import quantizers
 from emulate.checks import one_of
-from emulate.formats import Format
-from emulate.quantizers import Encoded
-from numoe import checks
+from emulate.formats import Format, quantizers
+from emulate.formats.quantizers import Encoded
+from numoe.arrays import checks
 from numoe.checkpoints.block import Stack
 from numoe.checkpoints.gguf.architectures import ROUTINGS, Keys
 from numoe.checkpoints.gguf.files import GgufFile

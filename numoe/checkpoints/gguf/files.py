@@ -10,9 +10,9 @@ import gguf
 import numpy as np
 
 from emulate.formats import Format
-from emulate.ggml import TYPE_NAMES
-from emulate.quantizers import Encoded
-from numoe.checks import check_shape
+from emulate.formats.ggml import TYPE_NAMES
+from emulate.formats.quantizers import Encoded
+from numoe.arrays.checks import check_shape
 
 _PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
 _TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}

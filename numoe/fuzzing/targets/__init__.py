@@ -1,6 +1,6 @@
 """The kinds of kernel that can be fuzzed."""
 
-from emulate.ggml import TYPE_NAMES
+from emulate.formats.ggml import TYPE_NAMES
 from numoe.fuzzing.case import Case
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.targets.experts import ExpertsCase

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from emulate.formats import Format, resolve_format
-from emulate.quantizers import Encoded
+from emulate.formats.quantizers import Encoded
 from numoe.fuzzing import ingredients
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.bounds import Quantizing

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import numoe
-from numoe.synthetic import normal, synthetic_layer
 from numoe.testing.bits import to_numpy
+from numoe.testing.synthetic import normal, synthetic_layer
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 E, H, I, K = 8, 256, 128, 2  # noqa: E741

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import numoe
-from emulate import oracle
 from emulate.activations import Untraced, apply_activation, resolve_activation
-from numoe.synthetic import normal
+from emulate.reference import oracle
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import normal
 from tests.numoe.api.support import BF16, relative_error, small_layer, tokens
 
 F32 = np.float32
@@ -173,11 +173,11 @@ def test_a_function_that_does_not_compile_is_named(function):
 def test_the_device_function_has_the_emulators_float32_bits(activation):
     pytest.importorskip("numba_cuda")
     import ptx
-    from numoe.kernels.formulas import activation_function
-    from ptx.compiler import compile_kernel
+    from numoe.ops.formulas import activation_function
     from ptx.device import Pointer
     from ptx.instructions.memory import load_float, store_float_if
     from ptx.instructions.threads import thread_index
+    from ptx.runtime.compiler import compile_kernel
 
     formula = resolve_activation(activation)
     function = activation_function(formula)

@@ -8,10 +8,10 @@ import pytest
 
 import emulate
 import numoe
-from emulate.bounds import error_bound
-from emulate.quantizers import unpack
-from numoe.synthetic import normal
+from emulate.formats.quantizers import unpack
+from emulate.reference.bounds import error_bound
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import normal
 from tests.numoe.api.support import (
     BF16,
     FP8,

@@ -9,8 +9,8 @@ import pytest
 
 import numoe
 from numoe.arrays.host import HOST, host_array
-from numoe.backends.emulated import EmulatedBackend
-from numoe.tensor import Encoded, Tensor
+from numoe.arrays.tensor import Encoded, Tensor
+from numoe.engine.emulated import EmulatedBackend
 from numoe.testing import assert_same_bits
 from tests.numoe.api.support import H, by_stages, moved, slots, small_layer, to_torch, tokens
 
@@ -70,9 +70,9 @@ def machine(monkeypatch):
         download=lambda array, address, stream: ctypes.memmove(array.ctypes.data, address, array.nbytes),
     )
     monkeypatch.setattr("numoe.arrays.driver.memory", memory)
-    monkeypatch.setattr("ptx.cuda.gpus", lambda: machine.gpus)
-    monkeypatch.setattr("numoe.backends.kernels.cuda_backend", lambda ordinal, arch: machine.gpus[ordinal])
-    monkeypatch.setattr("numoe.backends._warned_of", set())
+    monkeypatch.setattr("ptx.runtime.cuda.gpus", lambda: machine.gpus)
+    monkeypatch.setattr("numoe.engine.devices.cuda_backend", lambda ordinal, arch: machine.gpus[ordinal])
+    monkeypatch.setattr("numoe.engine.backends._warned_of", set())
     return machine
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import numoe
-from numoe.synthetic import normal
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import normal
 from tests.numoe.api.support import (
     BF16,
     ERROR_BOUNDS,

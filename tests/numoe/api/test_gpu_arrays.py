@@ -260,7 +260,7 @@ def test_arrays_on_different_devices_are_refused():
 
 
 def test_a_recipe_without_kernels_is_refused_by_the_gpu_and_emulated_by_auto(monkeypatch):
-    monkeypatch.setattr("numoe.backends._warned_of", set())
+    monkeypatch.setattr("numoe.engine.backends._warned_of", set())
     layer, x, recipe = moved(small_layer(), cuda), cuda(tokens(2)), numoe.Recipe(promote_every=32)
     with pytest.raises(ValueError, match="backend 'cuda' cannot run this"):
         layer(x, backend="cuda", recipe=recipe)

@@ -8,11 +8,11 @@ import pytest
 
 import emulate
 import numoe
-from emulate.bounds import error_bound
-from emulate.elementary import sigmoid
-from numoe.backends.emulated import as_network, as_shared_expert
-from numoe.synthetic import normal
+from emulate.activations.elementary import sigmoid
+from emulate.reference.bounds import error_bound
+from numoe.engine.emulated import as_network, as_shared_expert
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import normal
 from tests.numoe.api.support import BF16, E, H, I, K, relative_error, small_layer, to_torch, tokens
 
 F32, EMULATE = np.float32, {"backend": "emulate"}

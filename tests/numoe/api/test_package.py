@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import numoe
-from numoe.synthetic import normal, synthetic_layer
 from numoe.testing.bits import digest
+from numoe.testing.synthetic import normal, synthetic_layer
 
 ROOT = Path(__file__).parents[3]
 
@@ -22,7 +22,7 @@ def test_the_emulator_needs_no_heavy_or_optional_package():
 import sys
 import numoe
 assert "numpy" not in sys.modules
-from numoe.synthetic import synthetic_layer, synthetic_tokens
+from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 synthetic_layer(experts=2, hidden=32, width=32)(synthetic_tokens(1, 32), backend="emulate")
 numoe.load, numoe.testing.assert_same_bits
 print([name for name in ("ptx", "torch", "hypothesis", "huggingface_hub", "numba.cuda") if name in sys.modules])

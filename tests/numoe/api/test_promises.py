@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numoe
-from numoe.synthetic import synthetic_layer
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import synthetic_layer
 from tests.numoe.api.support import (
     BF16,
     ERROR_BOUNDS,

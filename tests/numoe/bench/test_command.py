@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from numoe import timing
+from numoe.bench import timing
 from numoe.cli import main
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import numoe
 from numoe.cli import main
-from numoe.synthetic import synthetic_layer, synthetic_tokens
 from numoe.testing.bits import digest
+from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 X = synthetic_tokens(6, 512, seed=3).astype(np.float32)
 

@@ -10,7 +10,7 @@ from numoe.selftest.checks import Check, Outcome
 from numoe.selftest.instructions import INSTRUCTIONS, disagreement
 from numoe.selftest.trials import Sort
 from numoe.selftest.worker import run_checks
-from ptx.cuda import Gpu
+from ptx.runtime.cuda import Gpu
 from tests.conftest import NEEDS_CUDA_EXTRA
 
 INTERPRET = ["selftest", "--backend", "interpret"]
@@ -126,7 +126,7 @@ def test_a_run_with_nothing_to_check_does_not_pass(capsys):
 
 @NEEDS_CUDA_EXTRA
 def test_a_gpu_without_kernels_is_named(monkeypatch, capsys):
-    for owner in ("ptx.cuda", "numoe.cli.preconditions"):
+    for owner in ("ptx.runtime.cuda", "numoe.cli.preconditions"):
         monkeypatch.setattr(f"{owner}.gpus", lambda: [Gpu(0, "Tesla T4", "sm_75", 40)])
     assert main(["selftest"]) == 2
     assert "no kernels for sm_75" in capsys.readouterr().err

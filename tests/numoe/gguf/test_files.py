@@ -10,8 +10,8 @@ import pytest
 import numoe
 from numoe.checkpoints import read_layer
 from numoe.selftest.gguf import MIXES, random_weights
-from numoe.synthetic import normal, synthetic_tokens
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import normal, synthetic_tokens
 
 gguf = pytest.importorskip("gguf")
 

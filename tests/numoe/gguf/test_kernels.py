@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 
 import numoe
 from emulate.accumulators import ARCHITECTURES, GGUF_ONLY_ARCHITECTURES
-from emulate.ggml import TYPE_NAMES
-from numoe.backends.protocol import GGUF_TACTICS, PER_TOKEN, REQUEST_LISTS
+from emulate.formats.ggml import TYPE_NAMES
+from numoe.engine.protocol import GGUF_TACTICS, PER_TOKEN, REQUEST_LISTS
 from numoe.selftest.gguf import MIXES, GgufExperts, GgufLayer, experts_trial, gguf_trials, layer_trial, random_weights
-from numoe.synthetic import synthetic_layer, synthetic_tokens
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
-from numoe.backends.kernels.gguf.tactics import DOWN
-from numoe.kernels.gguf import catalog
-from ptx.assembler import assemble_with_log
+from numoe.engine.gguf.tactics import DOWN
+from numoe.ops.fma import catalog
+from ptx.runtime.assembler import assemble_with_log
 from tests.numoe.kernels.test_compiled import complaints, kernels_of, violations
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)

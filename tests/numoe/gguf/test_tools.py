@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numoe
-from emulate.ggml import TYPE_NAMES
+from emulate.formats.ggml import TYPE_NAMES
 from numoe.bench.cases import BYTES_PER_SECOND, GGUF_MIXES, SHAPES, Case, Shape, floor_us
 
 emulated = partial(numoe.fused_experts, backend="emulate")

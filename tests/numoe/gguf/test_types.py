@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import numoe
-from emulate.elementary import fma
-from emulate.ggml import BLOCK_TYPES, TYPE_NAMES
-from numoe.kernels.gguf.layout import layout_of, repack
+from emulate.activations.elementary import fma
+from emulate.formats.ggml import BLOCK_TYPES, TYPE_NAMES
+from numoe.ops.fma.layout import layout_of, repack
 from numoe.selftest.gguf import MIXES, random_weights
-from numoe.synthetic import normal, synthetic_layer, synthetic_tokens
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import normal, synthetic_layer, synthetic_tokens
 
 
 @pytest.mark.parametrize("name", TYPE_NAMES)

@@ -5,7 +5,7 @@ Run it once without the sanitizer first, so that the kernels are compiled.
 
 import argparse
 
-from numoe.backends import choose_backend
+from numoe.engine.backends import choose_backend
 from numoe.selftest import plan
 from numoe.selftest.gguf import gguf_trials
 

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import numoe
-import ptx.cuda
+import ptx.runtime.cuda
 from emulate.formats import FORMAT_NAMES, resolve_format
 from numoe.selftest.trials import FusedExperts, Layer
-from numoe.synthetic import synthetic_layer, synthetic_tokens
 from numoe.testing.bits import digest
+from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 # Recorded digests stand on these sizes, so they are not those of the plan, which may change with the tiles.
 GROUPED = numoe.Routing(top_k=4, scoring="sigmoid", groups=4, top_groups=2, scale=2.5)
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.emulate:
         record(options.folder, "the emulator", options.emulate, "emulate")
-    elif ptx.cuda.gpus():
-        record(options.folder, ptx.cuda.gpus()[0].name, ptx.cuda.gpus()[0].arch, "cuda")
+    elif ptx.runtime.cuda.gpus():
+        record(options.folder, ptx.runtime.cuda.gpus()[0].name, ptx.runtime.cuda.gpus()[0].arch, "cuda")
     else:
-        parser.error(ptx.cuda.why_no_gpu())
+        parser.error(ptx.runtime.cuda.why_no_gpu())

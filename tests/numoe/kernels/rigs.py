@@ -8,7 +8,7 @@ import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from numoe.backends.kernels import interpreter_seed
+from numoe.engine.devices import interpreter_seed
 from numoe.selftest.plan import FORMATS, tactics_of
 from tests.conftest import NEEDS_CUDA_EXTRA
 

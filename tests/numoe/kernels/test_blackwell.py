@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 
 import numoe
-from emulate.bounds import error_bound
+from emulate.reference.bounds import error_bound
 from emulate.routing import Routing
-from numoe.backends.emulated import as_network, as_shared_expert
+from numoe.engine.emulated import as_network, as_shared_expert
 from numoe.selftest import inputs, plan
 from numoe.selftest.instructions import INSTRUCTIONS, disagreement, measure
 from numoe.selftest.trials import FusedExperts, Gemm
@@ -27,13 +27,13 @@ from numoe.testing import assert_same_bits
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 import ptx
-from numoe.backends import kernels
-from numoe.kernels import catalog
+from numoe.engine import devices
+from numoe.ops import catalog
 from numoe.tactics.tactic import blackwell_tactics, tactics_for
-from ptx.assembler import assemble_with_log
 from ptx.blackwell.product import MXFP4_BY_MXFP4, PRODUCTS
-from ptx.cuda import Gpu
 from ptx.device import SHARED_BYTES
+from ptx.runtime.assembler import assemble_with_log
+from ptx.runtime.cuda import Gpu
 from tests.numoe.kernels.test_compiled import complaints, violations
 from tests.ptx.interpreter.forms import TRITONS_FORMS, forms_used
 
@@ -261,11 +261,11 @@ def test_the_self_tests_single_instructions(arch, instruction):
 
 @pytest.mark.parametrize(("arch", "count"), [("sm_90", 0), ("sm_100", 1), ("sm_120", 1)])
 def test_the_first_use_of_a_blackwell_card_warns(arch, count, monkeypatch):
-    monkeypatch.setattr("ptx.cuda.gpus", lambda: [Gpu(ordinal, "card", arch, 148, 0) for ordinal in range(2)])
-    monkeypatch.setattr("ptx.cuda.device.context", lambda ordinal: None)
-    kernels._warn_of_no_silicon.cache_clear()
+    monkeypatch.setattr("ptx.runtime.cuda.gpus", lambda: [Gpu(ordinal, "card", arch, 148, 0) for ordinal in range(2)])
+    monkeypatch.setattr("ptx.runtime.cuda.device.context", lambda ordinal: None)
+    devices._warn_of_no_silicon.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for ordinal in (0, 1, 0):
-            kernels.cuda_backend.__wrapped__(ordinal, arch)
+            devices.cuda_backend.__wrapped__(ordinal, arch)
     assert [f"kernels for {arch} have not run on silicon" in str(each.message) for each in caught] == [True] * count

@@ -11,16 +11,16 @@ import pytest
 import numoe
 from emulate.formats import PRESETS, resolve_format
 from emulate.recipe import resolve_recipe
-from numoe.backends import choose_backend
+from numoe.engine.backends import choose_backend
 from numoe.selftest import inputs, plan
 from tests.numoe.kernels.launch_each import short_trials
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
-from numoe.kernels import sort
-from ptx.assembler import assemble_with_log
+from numoe.ops import sort
 from ptx.device import SHARED_BYTES
-from ptx.interpreted_device import InterpretedDevice
+from ptx.runtime.assembler import assemble_with_log
+from ptx.runtime.interpreted_device import InterpretedDevice
 
 FLOAT = r"(?:\.\w+)*\.(?:b?f16(?:x2)?|f32(?:x2)?|f64)\b"
 FORBIDDEN = {

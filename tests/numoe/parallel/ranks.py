@@ -10,8 +10,8 @@ import pytest
 import torch.distributed as dist
 
 import numoe
-from numoe.synthetic import normal, synthetic_layer
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import normal, synthetic_layer
 from tests.numoe.api.support import to_torch, tokens
 
 HIDDEN, EXPERTS = 128, 10  # Four ranks get 2, 3, 2 and 3.

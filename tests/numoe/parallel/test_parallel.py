@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import numoe
-from numoe.backends.emulated import EmulatedBackend
-from numoe.synthetic import synthetic_layer
+from numoe.engine.emulated import EmulatedBackend
 from numoe.testing import assert_same_bits
+from numoe.testing.synthetic import synthetic_layer
 from tests.numoe.api.support import small_layer, to_torch, tokens
 from tests.numoe.torch_support import HIDDEN, small_model, torch
 
@@ -110,8 +110,10 @@ def test_only_more_slots_than_a_kernel_adds_leave_the_gpu(alone, format, top_k, 
             super().scatter(*arguments)
 
     gpu = Gpu("sm_90")
-    monkeypatch.setattr("numoe.backends._gpu_or_none", lambda arch, device, refusal: None if refusal(gpu) else gpu)
-    monkeypatch.setattr("numoe.backends._gpu_backend", lambda *_: gpu)
+    monkeypatch.setattr(
+        "numoe.engine.backends._gpu_or_none", lambda arch, device, refusal: None if refusal(gpu) else gpu
+    )
+    monkeypatch.setattr("numoe.engine.backends._gpu_backend", lambda *_: gpu)
     assert_same_bits(numoe.parallel.shard(whole)(x), expected)
     assert (used or ["emulate"]) == [adder]
 

@@ -7,7 +7,7 @@ than are recorded are compared with the emulator.
 import argparse
 from pathlib import Path
 
-import ptx.cuda
+import ptx.runtime.cuda
 from numoe.selftest import recording
 from numoe.selftest.instructions import INSTRUCTIONS, disagreement, measure
 
@@ -26,6 +26,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    if not ptx.cuda.gpus():
-        parser.error(ptx.cuda.why_no_gpu())
-    record(folder, ptx.cuda.gpus()[0].name, ptx.cuda.gpus()[0].arch, ptx.cuda.run)
+    if not ptx.runtime.cuda.gpus():
+        parser.error(ptx.runtime.cuda.why_no_gpu())
+    record(folder, ptx.runtime.cuda.gpus()[0].name, ptx.runtime.cuda.gpus()[0].arch, ptx.runtime.cuda.run)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import ptx.cuda
+import ptx.runtime.cuda
 from numoe.selftest import recording
 from numoe.selftest.instructions import INSTRUCTIONS, disagreement, measure
 
@@ -53,4 +53,4 @@ def test_one_wrong_bit_is_found_and_its_corner_named():
     ],
 )
 def test_the_emulator_agrees_with_the_gpu(arch, instruction):
-    assert disagreement(measure(instruction, ptx.cuda.run, rounds=16), arch) is None
+    assert disagreement(measure(instruction, ptx.runtime.cuda.run, rounds=16), arch) is None

@@ -9,14 +9,14 @@ import pytest
 
 from numoe import fused_experts
 from numoe.cli import main, tune
-from numoe.synthetic import synthetic_layer, synthetic_tokens
 from numoe.tactics import choose
 from numoe.tactics.model import Problem
+from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
-from numoe.backends.kernels import forward
+from numoe.engine import forward
 from numoe.tactics import tuning
-from ptx.interpreted_device import InterpretedDevice
+from ptx.runtime.interpreted_device import InterpretedDevice
 
 GPU = SimpleNamespace(name="NVIDIA H100 80GB HBM3", arch="sm_90", multiprocessors=132)
 UNTUNED = "wide"  # What the model chooses for `problem()` from 512 to 8192 tokens.

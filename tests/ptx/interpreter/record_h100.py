@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import ptx
-import ptx.cuda
+import ptx.runtime.cuda
 from tests.ptx.interpreter.probes import PROBES
 
 SECONDS_FOR_A_PROBE = 90
@@ -22,7 +22,7 @@ SECONDS_FOR_A_PROBE = 90
 
 def record_one(name, folder):
     probe = PROBES[name]()
-    results = probe.run(ptx.cuda.run)
+    results = probe.run(ptx.runtime.cuda.run)
     np.savez_compressed(folder / f"{name}.npz", **results)
     on_gpu, interpreted = probe.digests(results), probe.digests(PROBES[name]().run(ptx.interpret))
     differing = [label for label in on_gpu if on_gpu[label] != interpreted[label]]
@@ -46,7 +46,7 @@ def record_all(folder):
     recorded = {
         name: PROBES[name]().digests(np.load(path)) for name in PROBES if (path := folder / f"{name}.npz").exists()
     }
-    recording = {"version": 1, "gpu": ptx.cuda.gpus()[0].name, "probes": recorded}
+    recording = {"version": 1, "gpu": ptx.runtime.cuda.gpus()[0].name, "probes": recorded}
     (folder / "h100.json").write_text(json.dumps(recording, indent=0) + "\n")
 
 

@@ -126,4 +126,4 @@ def test_a_tensor_map_keeps_to_the_drivers_limits(change, message):
 def test_it_needs_no_cuda_extra():
     script = "import sys, ptx; ptx.interpret(sys.argv[1], []); print([name for name in sys.modules if 'cuda' in name])"
     printed = subprocess.check_output([sys.executable, "-c", script, HEADER + ".entry idle() { ret; }"], text=True)
-    assert not {"cuda", "numba.cuda", "ptx.cuda"} & set(printed.split("'"))
+    assert not {"cuda", "numba.cuda", "ptx.runtime.cuda"} & set(printed.split("'"))

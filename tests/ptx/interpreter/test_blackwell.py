@@ -28,7 +28,7 @@ GROUP, MEMBER = np.divmod(np.arange(32), 4)
 def run_legal(probe):
     """Where there is an assembler, it must take the text too."""
     try:
-        from ptx.assembler import assemble
+        from ptx.runtime.assembler import assemble
     except ImportError:
         pass
     else:

@@ -32,7 +32,7 @@ def test_results_are_those_recorded_on_an_h100(name):
 @pytest.mark.gpu
 @each_probe
 def test_results_are_the_gpus(name):
-    from ptx.cuda import run
+    from ptx.runtime.cuda import run
 
     probe = PROBES[name]()
     assert interpreted(name) == probe.digests(probe.run(run))

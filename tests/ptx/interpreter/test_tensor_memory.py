@@ -120,7 +120,7 @@ def test_only_the_changed_kernel_is_reported_whatever_the_order(name):
 
 
 def test_the_pieces_are_legal_ptx():
-    assembler = pytest.importorskip("ptx.assembler")
+    assembler = pytest.importorskip("ptx.runtime.assembler")
     body = blackwell.START + OPERANDS + RELINQUISH + COPY + OWN_SCALES + AGAIN
     assert assembler.assemble(kernel(body).source, "sm_100")
 

@@ -1,0 +1,42 @@
+"""The parts of a layer that the emulator, the oracle and the error bound all take."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from emulate.activations import Activation
+from emulate.formats.quantizers import Encoded
+
+
+class Biases(NamedTuple):
+    gate: np.ndarray | None = None  # float32 [E, I]
+    up: np.ndarray | None = None  # float32 [E, I]
+    down: np.ndarray | None = None  # float32 [E, H]
+
+    def of(self, expert: int) -> list[np.ndarray | float]:
+        """One expert's, with zero for none."""
+        return [0.0 if bias is None else bias[expert] for bias in self]
+
+
+NO_BIASES = Biases()
+
+
+class Network(NamedTuple):
+    """E experts."""
+
+    gate: Encoded  # [E, I, H]
+    up: Encoded  # [E, I, H]
+    down: Encoded  # [E, H, I]
+    activation: Activation = "silu"
+    biases: Biases = NO_BIASES
+
+
+class SharedExpert(NamedTuple):
+    """One expert that every token takes, in a last slot."""
+
+    network: Network
+    weights: np.ndarray  # [T]
+
+    def slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids and weights, both [T, 1]."""
+        return np.zeros((len(self.weights), 1), np.int32), self.weights[:, None]

@@ -1,0 +1,138 @@
+"""A twin of each kernel after routing. Arguments are taken as already checked."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emulate.activations import Activation, apply_activation, resolve_activation
+from emulate.activations.elementary import fma
+from emulate.formats import Format
+from emulate.formats.elements import element_named
+from emulate.formats.quantizers import Encoded, code_values, quantize, scale_values
+from emulate.recipe import Recipe, decodes, result_dtype
+from emulate.sums.gemm import BlockScales, Operand, cuts_of, multiply
+
+_SAFE_SCALE = 2.0**-110  # Any code times a scale above this is exact in bf16.
+_ELEMENTS_AT_ONCE = 1 << 14  # Keeps an elementwise stage's temporaries in the CPU's cache.
+
+
+def sort(ids: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Orders the slots of ids [T, k] by expert, stably, skipping ids outside [0, experts).
+
+    Returns int32 offsets [E + 1], the token of each row [T * k] and the row of each slot [T, k]; -1 stands for none.
+    """
+    flat = ids.ravel().astype(np.int64)
+    kept = np.flatnonzero((flat >= 0) & (flat < experts))
+    slots = kept[np.argsort(flat[kept], kind="stable")]
+    offsets = np.searchsorted(flat[slots], np.arange(experts + 1)).astype(np.int32)
+    sources, positions = np.full(flat.size, -1, np.int32), np.full(flat.size, -1, np.int32)
+    sources[: len(slots)] = slots // max(ids.shape[1], 1)
+    positions[slots] = np.arange(len(slots))
+    return offsets, sources, positions.reshape(ids.shape)
+
+
+def gather(x: np.ndarray | Encoded, sources: np.ndarray, format: Format) -> Encoded:
+    """The token of each row, in the format. A row with no token is a quantised row of zeros."""
+    tokens = x if isinstance(x, Encoded) else quantize(x, format)
+    if tokens.format != format:
+        raise ValueError(f"x is quantised as {tokens.format.describe()}; it must be {format.describe()}")
+    count, width = tokens.shape
+    zeros = quantize(np.zeros((1, width), np.float32), format)
+    rows = np.where((sources >= 0) & (sources < count), sources, count)
+
+    def pick(array: Any, zero_row: Any) -> Any:
+        return None if array is None else np.concatenate([array.view(zero_row.dtype), zero_row])[rows]
+
+    data, scales = pick(tokens.data, zeros.data), pick(tokens.scales, zeros.scales)
+    return Encoded(data, scales, format, pick(tokens.global_scale, zeros.global_scale))
+
+
+@np.errstate(all="ignore")
+def grouped_gemm(
+    a: Encoded, b: Encoded, offsets: np.ndarray, recipe: Recipe, bias: np.ndarray | None = None
+) -> np.ndarray:
+    """16-bit [rows, N]: rows offsets[e] to offsets[e + 1] of a, times b[e] transposed, plus bias[e]. Others are zero.
+
+    The recipe must be resolved.
+    """
+    (rows, depth), core, decoded = a.shape, recipe.accumulator, decodes(a.format, b.format)
+    intervals = [] if core.block_scaled or decoded else [f.block[1] for f in (a.format, b.format) if f.block]
+    intervals += [recipe.promote_every] if recipe.promote_every else []
+    cuts = cuts_of(depth, intervals)
+    span = core.scale_span if core.block_scaled else None
+    totals = np.zeros((rows, b.shape[1]), np.float32)
+    # Offsets that fall or leave the rows are clamped, so that no row is in two groups.
+    edges = np.maximum.accumulate(np.clip(offsets, 0, rows)).tolist()
+    groups = {expert: slice(*edges[expert : expert + 2]) for expert in np.flatnonzero(np.diff(edges))}
+    products = [
+        (_Matrix(a, group.start, cuts, span), _Matrix(b.matrix(expert), 0, cuts, span, decoded), totals[group])
+        for expert, group in groups.items()
+    ]
+    multiply(products, core, cuts if intervals else None)
+    if not (a.global_scale is None and b.global_scale is None and bias is None):
+        for expert, group in groups.items():
+            a_scale = np.float32(1) if a.global_scale is None else a.global_scale[group, None]
+            b_scale = np.float32(1) if b.global_scale is None else b.global_scale[expert]
+            totals[group] = fma(totals[group], a_scale * b_scale, -0.0 if bias is None else bias[expert])
+    return totals.astype(result_dtype(b.format))
+
+
+class _Matrix(NamedTuple):
+    """A matrix from one row on, with its block scales where the recipe applies them."""
+
+    matrix: Encoded
+    first: int
+    cuts: np.ndarray
+    span: int | None  # How much of K shares a scale in a block-scaled step.
+    decoded: bool = False
+
+    @property
+    def depth(self) -> int:
+        return self.matrix.shape[1]
+
+    @np.errstate(all="ignore")
+    def rows(self, rows: slice) -> Operand:
+        format, start, stop = self.matrix.format, self.first + rows.start, self.first + rows.stop
+        values = code_values(self.matrix.data[start:stop], format)
+        if self.matrix.scales is None or format.block is None:
+            return Operand(values, format.element_type)
+        height, width = format.block
+        scales = scale_values(self.matrix.scales[np.arange(start, stop) // height], format)
+        if self.span:
+            least = -127 if format.scale_type is None else format.scale_type.min_exponent
+            blocks = BlockScales(scales.take(np.arange(0, self.depth, self.span) // width, axis=1), least)
+            return Operand(values, format.element_type, None, blocks)
+        if not self.decoded:
+            return Operand(values, format.element_type, scales.take(self.cuts[:-1] // width, axis=1))
+        run, bf16 = math.gcd(self.depth, width), element_named("bf16")
+        values.reshape(len(values), -1, run)[...] *= scales.take(np.arange(0, self.depth, run) // width, axis=1)[
+            ..., None
+        ]
+        return Operand(values.astype(bf16.dtype) if (np.abs(scales) < _SAFE_SCALE).any() else values, bf16)
+
+
+@np.errstate(all="ignore")
+def activate(gate: np.ndarray, up: np.ndarray, activation: Activation, format: Format) -> Encoded:
+    """The activation of gate and up [rows, I], computed in float32 and quantised."""
+    resolved, values = resolve_activation(activation), np.empty(gate.shape, np.float32)
+    for band in _bands(*gate.shape):
+        values[band] = apply_activation(resolved, gate[band].astype(np.float32), up[band].astype(np.float32))
+    return quantize(values, format)
+
+
+@np.errstate(all="ignore")
+def scatter(rows: np.ndarray, positions: np.ndarray, weights: np.ndarray, dtype: Any) -> np.ndarray:
+    """[T, H]: each token's rows, weighted and added by float32 FMAs in slot order, then rounded once."""
+    totals = np.zeros((len(positions), rows.shape[1]), np.float32)
+    present = (positions >= 0) & (positions < len(rows))
+    for band in _bands(*totals.shape):
+        for slot in range(positions.shape[1]):
+            tokens = band.start + np.flatnonzero(present[band, slot])
+            totals[tokens] = fma(weights[tokens, slot, None], rows[positions[tokens, slot]], totals[tokens])
+    return totals.astype(dtype)
+
+
+def _bands(rows: int, columns: int) -> list[slice]:
+    height = max(1, _ELEMENTS_AT_ONCE // max(1, columns))
+    return [slice(start, start + height) for start in range(0, rows, height)]

@@ -1,0 +1,1 @@
+"""How products are summed: the plain definition, the compiled loops, and `mma`."""

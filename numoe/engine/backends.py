@@ -1,0 +1,100 @@
+"""Which backend a call runs on."""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from itertools import takewhile
+
+from emulate.accumulators import ARCHITECTURES, GGUF_ONLY_ARCHITECTURES
+from emulate.checks import integer, one_of
+from numoe.engine.emulated import emulate_backend
+from numoe.engine.protocol import GGUF_TACTICS, Backend
+
+BACKENDS = ("auto", "cuda", "interpret", "emulate")
+DEFAULT_ARCH = "sm_90"
+EVERY_ARCH = ARCHITECTURES + GGUF_ONLY_ARCHITECTURES
+
+Refusal = Callable[[Backend], str | None]  # Why a backend cannot do the job at hand; None if it can.
+
+_warned_of: set[str] = set()
+
+
+def choose_backend(name: str, arch: str | None, device: int | None, refusal: Refusal = lambda _: None) -> Backend:
+    """The backend that `name` stands for. `device` is the GPU that the call's arrays are on, if any."""
+    one_of("backend", name, BACKENDS)
+    if arch is not None:
+        one_of("arch", arch, EVERY_ARCH)
+    if name == "auto" and (on_gpu := _gpu_or_none(arch, device, refusal)):
+        return on_gpu
+    backend: Backend
+    if name == "cuda":
+        backend = _gpu_backend(arch, device)
+    elif name == "interpret":
+        backend = _interpret_backend(arch or DEFAULT_ARCH)
+    else:
+        backend = emulate_backend(arch or DEFAULT_ARCH)
+    if reason := refusal(backend):
+        raise ValueError(f"backend {backend.name!r} cannot run this on {backend.arch}: {reason}")
+    return backend
+
+
+def check_device(device: int | None) -> None:
+    """Of an ordinal that the user gave."""
+    if device is not None:
+        from ptx.runtime.cuda import gpus
+
+        if integer("device", device, 0) >= len(gpus()):
+            raise ValueError(f"device is {device}; it must be None or one of the GPUs {list(range(len(gpus())))}")
+
+
+def check_tactic(tactic: str) -> None:
+    from numoe.tactics import names
+
+    one_of("tactic", tactic, (*names(), *GGUF_TACTICS))
+
+
+def _interpret_backend(arch: str) -> Backend:
+    from numoe.engine.devices import interpret_backend
+
+    return interpret_backend(arch)
+
+
+def _gpu_backend(arch: str | None, device: int | None) -> Backend:
+    from ptx.runtime.cuda import gpus, why_no_gpu
+
+    if not gpus():
+        raise RuntimeError(f"backend 'cuda' has no GPU to run on ({why_no_gpu()}); 'emulate' runs on any CPU")
+    gpu = gpus()[device or 0]
+    if arch not in (None, gpu.arch):
+        raise ValueError(f"arch is {arch!r}, but the {gpu.name} is {gpu.arch}; backend 'emulate' takes any")
+
+    from numoe.engine.devices import cuda_backend
+
+    return cuda_backend(gpu.ordinal, gpu.arch)
+
+
+def _gpu_or_none(arch: str | None, device: int | None, refusal: Refusal) -> Backend | None:
+    """The GPU if it can do the job. If there is one that cannot, this warns once for each reason."""
+    from ptx.runtime.cuda import gpus
+
+    if device is None and not gpus():
+        return None
+    try:
+        backend = _gpu_backend(arch, device)
+    except (RuntimeError, ValueError) as error:
+        reason = str(error)
+    else:
+        if (refused := refusal(backend)) is None:
+            return backend
+        reason = refused
+    if reason not in _warned_of:
+        _warned_of.add(reason)
+        warn_caller(f"numoe is using the CPU emulator instead of the GPU: {reason}")
+    return None
+
+
+def warn_caller(message: str) -> None:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = sum(1 for _ in takewhile(lambda module: module.startswith("numoe."), modules))
+    warnings.warn(message, RuntimeWarning, stacklevel=inside + 1)

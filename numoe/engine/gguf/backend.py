@@ -1,0 +1,147 @@
+"""The backend that launches kernels, with those for GGUF types and for their float32 stages added."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from emulate.accumulators import GGUF_ONLY_ARCHITECTURES
+from emulate.activations import Resolved, Untraced
+from emulate.formats import Format
+from emulate.recipe import Recipe, Recipes, resolve_recipe
+from numoe.arrays.host import host_array
+from numoe.arrays.tensor import FLOAT32, Encoded, Memory, Tensor, narrow
+from numoe.engine import forward
+from numoe.engine.gguf import launches, tactics
+from numoe.engine.kernel_backend import KernelBackend
+from numoe.engine.protocol import GGUF_TACTICS, PARTLY_GGUF, ExpertWeights, Router
+from numoe.ops import stages
+from numoe.ops.arguments import check_rows, indices_of, sorted_groups
+from numoe.ops.fma.layout import repack
+from numoe.ops.program import Program
+
+_FLOATS = Format("fp32")
+
+
+class GgufBackend(KernelBackend):
+    def refusal(
+        self, weights: Format, recipe: Recipe, activation: Resolved = "silu", features: Collection[str] = ()
+    ) -> str | None:
+        if PARTLY_GGUF in features:
+            return f"no kernel takes {PARTLY_GGUF}; 16-bit weights can be given as 'gguf_bf16' or 'gguf_f16'"
+        if not weights.gguf:
+            return super().refusal(weights, recipe, activation, features)
+        if recipe != (default := resolve_recipe(None, weights, self.arch)):
+            return f"no kernel has the recipe '{recipe}'; the one for {weights} has '{default}'"
+        return activation.refusal if isinstance(activation, Untraced) else None
+
+    def repack(self, memory: Any, weights: Encoded) -> Encoded:
+        packed = repack(host_array(weights.data), weights.format.element, weights.shape[2])
+        return launches.Repacked(memory.copy_of(packed), None, weights.format)
+
+    def quantize_refusal(self, format: Format) -> str | None:
+        if format == _FLOATS:
+            return None
+        if self.arch in GGUF_ONLY_ARCHITECTURES:
+            return f"no kernel quantises on {self.arch}"
+        return super().quantize_refusal(format)
+
+    def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
+        if format != _FLOATS:
+            return super().quantize(memory, x, format)
+        out = memory.empty(x.shape, FLOAT32)
+        for index in range(math.prod(x.shape[:-2])):
+            source, target = (narrow(tensor, 0, index, 1) if len(x.shape) > 2 else tensor for tensor in (x, out))
+            self._run(memory, launches.gather_floats, source, None, target)
+        return Encoded(out, None, format)
+
+    def gather(self, memory: Memory, x: Tensor | Encoded, sources: Tensor, format: Format) -> Encoded:
+        if format != _FLOATS:
+            return super().gather(memory, x, sources, format)
+        out = memory.empty((sources.shape[0], x.shape[1]), FLOAT32)
+        self._run(memory, launches.gather_floats, _values(x), sources, out)
+        return Encoded(out, None, format)
+
+    def grouped_gemm(
+        self,
+        memory: Memory,
+        a: Encoded,
+        b: Encoded,
+        offsets: Tensor,
+        recipe: Recipe,
+        tactic: str | None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        if not b.format.gguf:
+            return super().grouped_gemm(memory, a, b, offsets, recipe, tactic, bias)
+        check_rows("a", a.data)
+        tactics.check(tactic)
+        out, program = memory.empty((a.shape[0], b.shape[1]), FLOAT32), Program(self.target)
+        stages.clear_ungrouped(program, offsets, out)
+        groups = sorted_groups(offsets, a.shape[0])
+        launches.multiply_lists(program, a.data, None, groups, [launches.Operand(b, bias)], None, out)
+        program.finish().run(memory)
+        return out
+
+    def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded:
+        if format != _FLOATS:
+            return super().activate(memory, gate, up, activation, format)
+        out = memory.empty(gate.shape, FLOAT32)
+        self._run(memory, launches.activate_floats, gate, up, activation, out)
+        return Encoded(out, None, format)
+
+    def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:
+        if rows.dtype != FLOAT32:
+            return super().scatter(memory, rows, positions, weights, out)
+        self._run(
+            memory, launches.sum_slots, rows, launches.slots_of(indices_of(positions, rows.shape[0]), weights), out
+        )
+
+    def fused_experts(
+        self,
+        memory: Memory,
+        x: Tensor | Encoded,
+        experts: ExpertWeights,
+        ids: Tensor,
+        weights: Tensor,
+        recipe: Recipes,
+        tactic: str | None,
+        out: Tensor,
+    ) -> None:
+        if not experts.gate.format.gguf:
+            return super().fused_experts(memory, x, experts, ids, weights, recipe, tactic, out)
+
+        def write(program: Program, x: Tensor, out: Tensor, ids: Tensor, weights: Tensor) -> None:
+            launches.run_experts(program, x, experts, ids, weights, tactic, out)
+
+        self._replay(memory, experts, tactic, write, (_values(x), out, ids, weights))
+
+    def layer(
+        self,
+        memory: Memory,
+        x: Tensor,
+        router: Router,
+        experts: ExpertWeights,
+        recipe: Recipes,
+        tactic: str | None,
+        out: Tensor,
+    ) -> None:
+        if not experts.gate.format.gguf:
+            return super().layer(memory, x, router, experts, recipe, tactic, out)
+
+        def write(program: Program, x: Tensor, out: Tensor) -> None:
+            launches.run_experts(program, x, experts, *forward.route_tokens(program, x, router), tactic, out)
+
+        self._replay(memory, experts, (tactic, router), write, (x, out))
+
+    def _write_each_tactic(
+        self, program: Program, x: Tensor, experts: ExpertWeights, ids: Tensor, weights: Tensor, recipe: Recipes
+    ) -> None:
+        if not experts.gate.format.gguf:
+            return super()._write_each_tactic(program, x, experts, ids, weights, recipe)
+        for tactic in GGUF_TACTICS:
+            launches.run_experts(program, x, experts, ids, weights, tactic, x)
+
+
+def _values(x: Tensor | Encoded) -> Tensor:
+    """Tokens that come as a `Quantized` are plain float32 on this path."""
+    return x.data if isinstance(x, Encoded) else x

@@ -1,0 +1,231 @@
+"""The backend that launches kernels, on a GPU or in the interpreter."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+from emulate.activations import Resolved, Untraced
+from emulate.formats import Format, resolve_format
+from emulate.recipe import Recipe, Recipes, result_dtype
+from emulate.routing import Routing
+from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, Encoded, Memory, Tensor, narrow
+from numoe.engine import block_scaled, forward, gemms
+from numoe.engine.protocol import ExpertWeights, Router
+from numoe.ops import catalog, stages
+from numoe.ops.arguments import check_address, check_rows, indices_of, sorted_groups, whole_groups
+from numoe.ops.layouts import empty_encoded
+from numoe.ops.program import Prepared, Program
+from numoe.tactics import choose
+from numoe.tactics.model import Problem
+from ptx.device import Device
+
+_WEIGHTS, _ACTIVATIONS = ({resolve_format(name, role) for name in gemms.FORMATS} for role in ("weight", "activation"))
+_REMEMBERED_CALLS = 512  # Kinds of call for each set of experts, and for routing; a new kind costs about a millisecond.
+
+
+class KernelBackend:
+    def __init__(self, name: str, target: Device, ordinal: int | None) -> None:
+        self.name, self.arch, self.device, self.target = name, target.arch, ordinal, target
+        self._routes: dict[Any, Prepared] = {}
+
+    def refusal(
+        self, weights: Format, recipe: Recipe, activation: Resolved = "silu", features: Collection[str] = ()
+    ) -> str | None:
+        if weights not in gemms.PRESET_OF:
+            return f"no kernel takes weights in {weights}; there are kernels for {', '.join(gemms.FORMATS)}"
+        if recipe not in (recipes := gemms.recipes_for(self.arch, weights)):
+            listed = " or ".join(f"'{each}'" for each in recipes)
+            return f"no kernel has the recipe '{recipe}'; the one for {weights} has {listed}"
+        return activation.refusal if isinstance(activation, Untraced) else None
+
+    def arrange(self, memory: Any, weights: Encoded) -> Encoded:
+        return block_scaled.arrange_weights(self.target, memory, weights)
+
+    def quantize_refusal(self, format: Format) -> str | None:
+        if format in _WEIGHTS | _ACTIVATIONS:
+            return None
+        return f"no kernel quantises to {format}; there are kernels for {', '.join(gemms.FORMATS)}"
+
+    def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
+        check_rows("x", x)
+        if x.shape[-1] % 32:
+            raise ValueError(f"x has {x.shape[-1]} columns; the kernels need a multiple of 32")
+        target, program = empty_encoded(memory, x.shape, format), Program(self.target)
+        if format.global_scale == "matrix":
+            stages.gather(program, x, None, target)
+        elif format not in _ACTIVATIONS:
+            stages.quantize_weights(program, x, target)
+        else:
+            for index in range(math.prod(x.shape[:-2])):
+                part = partial(_matrix, index=index) if len(x.shape) > 2 else lambda tensor: tensor
+                stages.gather(program, part(x), None, target.map(part))
+        program.finish().run(memory)
+        return target
+
+    def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        check_rows("x", x)
+        logits, program = memory.empty((x.shape[0], weight.shape[0]), FLOAT32), Program(self.target)
+        stages.add_segments(program, forward.partial_logits(program, x, weight), bias, logits)
+        program.finish().run(memory)
+        return logits
+
+    def route(self, memory: Memory, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        ids, weights = (memory.empty((logits.shape[0], routing.top_k), dtype) for dtype in (INT32, FLOAT32))
+
+        def write(program: Program, logits: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None = None) -> None:
+            stages.route(program, logits, routing, bias, ids, weights)
+
+        inputs = (logits, ids, weights) if bias is None else (logits, ids, weights, bias)
+        self._prepared(self._routes, routing, write, inputs).run(memory, inputs)
+        return ids, weights
+
+    def sort(self, memory: Memory, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        offsets, sources, positions = (
+            memory.empty(s, INT32) for s in ((experts + 1,), (math.prod(ids.shape),), ids.shape)
+        )
+        self._run(memory, stages.sort_slots, ids, offsets, sources, positions)
+        return offsets, sources, positions
+
+    def gather(self, memory: Memory, x: Tensor | Encoded, sources: Tensor, format: Format) -> Encoded:
+        check_rows("x", x.data if isinstance(x, Encoded) else x)
+        target = empty_encoded(memory, (sources.shape[0], x.shape[1]), format)
+        self._run(memory, stages.gather_encoded if isinstance(x, Encoded) else stages.gather, x, sources, target)
+        return target
+
+    def grouped_gemm(
+        self,
+        memory: Memory,
+        a: Encoded,
+        b: Encoded,
+        offsets: Tensor,
+        recipe: Recipe,
+        tactic: str | None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        check_rows("a", a.data)
+        check_rows("b", b.data)
+        rows, (count, columns, depth) = a.data.shape[0], b.shape
+        shapes = ((columns, depth, False),)
+        problem = Problem(gemms.PRESET_OF[b.format], count, shapes, rows, gemms.fits_wide_tiles(b.data))
+        tiling = gemms.tiling_for(choose(self.target, problem, tactic), a.format)
+        out, program = memory.empty((rows, columns), result_dtype(b.format)), Program(self.target)
+        stages.clear_ungrouped(program, offsets, out)
+        kernel, groups = catalog.gemm(tiling, a.data.dtype.name), sorted_groups(offsets, rows)
+        operands = gemms.TokenRows(block_scaled.arrange_tokens(program, a)), [gemms.Operand(b, bias)]
+        gemms.multiply(program, kernel, tiling, *operands, groups, gemms.results_of(out))
+        program.finish().run(memory)
+        return out
+
+    def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded:
+        check_rows("gate", gate)
+        check_rows("up", up)
+        target = empty_encoded(memory, gate.shape, format)
+        self._run(memory, stages.activate, gate, up, activation, whole_groups(1, gate.shape[0]), target, 64)
+        return target
+
+    def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:
+        check_rows("rows", rows)
+        check_rows("out", out)
+        self._run(memory, stages.scatter_rows, rows, indices_of(positions, rows.shape[0]), False, weights, out)
+
+    def fused_experts(
+        self,
+        memory: Memory,
+        x: Tensor | Encoded,
+        experts: ExpertWeights,
+        ids: Tensor,
+        weights: Tensor,
+        recipe: Recipes,
+        tactic: str | None,
+        out: Tensor,
+    ) -> None:
+        def write(program: Program, data: Tensor, out: Tensor, ids: Tensor, weights: Tensor, *scales: Tensor) -> None:
+            rows = Encoded(data, scales[0], recipe.activations, *scales[1:]) if scales else data
+            forward.run_experts(program, rows, experts, ids, weights, recipe, tactic, out)
+
+        inputs = (x, out, ids, weights) if isinstance(x, Tensor) else (x.data, out, ids, weights, *_scales_of(x))
+        self._replay(memory, experts, (tactic, recipe.gate.activations.element), write, inputs)
+
+    def layer(
+        self,
+        memory: Memory,
+        x: Tensor,
+        router: Router,
+        experts: ExpertWeights,
+        recipe: Recipes,
+        tactic: str | None,
+        out: Tensor,
+    ) -> None:
+        def write(program: Program, x: Tensor, out: Tensor) -> None:
+            forward.run_experts(program, x, experts, *forward.route_tokens(program, x, router), recipe, tactic, out)
+
+        self._replay(memory, experts, (tactic, router, recipe.gate.activations.element), write, (x, out))
+
+    def warmup(self, router: Router | None, experts: ExpertWeights, recipe: Recipes, max_tokens: int) -> None:
+        """Writes down, and never runs, calls of each kind. Given a tactic, kernels differ for few and many tokens."""
+        program = Program(self.target)
+        for tokens, dtype in product((1, max(max_tokens, 1)), (BFLOAT16, FLOAT16, FLOAT32)):
+            x = program.empty((tokens, experts.gate.shape[2]), dtype)
+            slots = program.empty((tokens, 1), INT32), program.empty((tokens, 1), FLOAT32)
+            if router is not None:
+                slots = forward.route_tokens(program, x, router)
+                self.target.load(catalog.add_segments(self.arch))  # For a routing function, which takes the logits.
+            self._write_each_tactic(program, x, experts, *slots, recipe)
+        for launch in program.launches:
+            self.target.load(launch.kernel)
+
+    def _write_each_tactic(
+        self, program: Program, x: Tensor, experts: ExpertWeights, ids: Tensor, weights: Tensor, recipe: Recipes
+    ) -> None:
+        block_scaled.arrange_tokens(program, empty_encoded(program, x.shape, recipe.activations))
+        for tactic in forward.tactic_names(self.arch, experts):
+            forward.run_experts(program, x, experts, ids, weights, recipe, tactic, x)
+        if experts.shared is not None:  # It may take tiles that the others cannot.
+            self._write_each_tactic(program, x, experts.shared.experts, ids, weights, recipe.shared or recipe)
+
+    def _run(self, memory: Memory, stage: Callable[..., None], *arguments: Any) -> None:
+        program = Program(self.target)
+        stage(program, *arguments)
+        program.finish().run(memory)
+
+    def _replay(
+        self, memory: Memory, experts: ExpertWeights, options: Any, write: Callable[..., None], inputs: Sequence[Tensor]
+    ) -> None:
+        """Runs the launches that `write` gives for such inputs, the first two of which are x and out.
+
+        Recipes are slow to hash. Those that have kernels differ in their activations' element, so `options` has that.
+        """
+
+        def write_checked(program: Program, x: Tensor, out: Tensor, *others: Tensor) -> None:
+            check_rows("x", x)
+            check_rows("out", out)
+            if x.shape[0]:
+                write(program, x, out, *others)
+
+        prepared = self._prepared(experts.prepared, options, write_checked, inputs)
+        check_address("x", inputs[0])
+        check_address("out", inputs[1])
+        prepared.run(memory, inputs)
+
+    def _prepared(
+        self, remembered: dict[Any, Prepared], options: Any, write: Callable[..., None], inputs: Sequence[Tensor]
+    ) -> Prepared:
+        """Written anew only for inputs of another shape, layout or type."""
+        key = (self.name, options, *[tensor[1:4] for tensor in inputs])
+        if (prepared := remembered.get(key)) is None:
+            program = Program(self.target)
+            write(program, *map(program.placeholder, inputs))
+            if len(remembered) >= _REMEMBERED_CALLS:
+                remembered.clear()
+            prepared = remembered[key] = program.finish()
+        return prepared
+
+
+def _scales_of(x: Encoded) -> list[Tensor]:
+    return [scales for scales in (x.scales, x.global_scale) if scales is not None]
+
+
+def _matrix(tensor: Tensor, index: int) -> Tensor:
+    return narrow(tensor, 0, index, 1)._replace(shape=tensor.shape[1:], strides=tensor.strides[1:])

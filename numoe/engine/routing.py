@@ -1,0 +1,51 @@
+"""From tokens to slots: by a backend's router, or by a user's function of the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+from emulate.routing import Routing
+from numoe.arrays import checks
+from numoe.arrays.place import Place
+from numoe.arrays.tensor import Tensor
+from numoe.engine.call import Call
+from numoe.engine.protocol import Router
+
+RoutingFunction = Callable[[Any], tuple[Any, Any]]
+
+
+def check_routing(routing: Any, experts: int, selection_bias: Any) -> None:
+    if isinstance(routing, Routing):
+        routing.check(experts)
+    elif not callable(routing) or isinstance(routing, type):
+        raise TypeError(
+            f"routing is a {type(routing).__name__}; it must be a numoe.Routing or a function of the logits"
+        )
+    elif selection_bias is not None:
+        raise ValueError("selection_bias needs a numoe.Routing; a routing function must add its own")
+
+
+def call_routing(
+    function: RoutingFunction, logits: Any, home: Place, tokens: int, *, exact: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The function's ids and weights, checked. With `exact`, float64 weights are kept."""
+    result = function(logits)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"the routing function returned a {type(result).__name__}; it must return (ids, weights)")
+    _, ids = checks.check_array("the routing function's ids", result[0], checks.INTEGERS, (tokens, "k"), home)
+    checks.check_slots("the routing function's ids", ids.shape)
+    name = "the routing function's weights"
+    if exact:
+        return ids, checks.check_array(name, result[1], checks.ANY_FLOATS, ids.shape, home)[1]
+    return ids, checks.check_floats(name, result[1], ids.shape, home)[1]
+
+
+def route_tokens(
+    call: Call, tokens: Tensor, router: Router, function: RoutingFunction | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits, ids and weights, all where the backend computes."""
+    bias = [router.bias] if router.bias else []
+    logits = call.backend.router_logits(call.memory, tokens, router.weight, *bias)
+    if function is None:
+        return logits, *call.backend.route(call.memory, logits, router.routing, router.selection_bias)
+    ids, weights = call_routing(function, call.give(logits), call.home, tokens.shape[0])
+    return logits, call.take(ids), call.take(weights)

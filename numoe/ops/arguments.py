@@ -1,0 +1,81 @@
+"""From tensors to the kernels' arguments, and the layouts that the kernels refuse."""
+
+from numoe.arrays.tensor import Encoded, Tensor
+from numoe.ops.operands import CODES, KINDS, Rows, Table
+from numoe.ops.program import pointer
+from ptx.gemm.arguments import Groups, Indices, PerRow, Scales
+
+_ALIGNMENT, _LONGEST_STRIDE = 16, 2**31 - 16
+NO_INDICES = Indices(0, 0, 0, 1, 4, 0)
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    """Kernels read and write rows 16 bytes at a time."""
+    *outer, inner = (stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+    if 0 in tensor.shape:
+        return
+    if inner not in (None, tensor.dtype.itemsize) or any(s is not None and (s <= 0 or s % _ALIGNMENT) for s in outer):
+        raise ValueError(
+            f"{name} has strides of {list(tensor.strides)} bytes; on a GPU its last axis must be dense, and the other "
+            f"strides positive multiples of {_ALIGNMENT}. Pass a contiguous copy"
+        )
+    if (outer[-1] or 0) > _LONGEST_STRIDE:
+        raise ValueError(f"{name} has rows {outer[-1]} bytes apart; on a GPU they must be under 2 GiB apart")
+    check_address(name, tensor)
+
+
+def check_address(name: str, tensor: Tensor) -> None:
+    if tensor.address % _ALIGNMENT:
+        raise ValueError(f"{name} starts at an address that is no multiple of {_ALIGNMENT} bytes. Pass a copy")
+
+
+def settled_strides(tensor: Tensor) -> tuple[int, ...]:
+    """An axis of one element may have any stride; this gives it the one that it would have in a dense tensor."""
+    strides = [tensor.dtype.itemsize]
+    for axis in range(len(tensor.shape) - 2, -1, -1):
+        strides.insert(0, tensor.strides[axis] if tensor.shape[axis] > 1 else strides[0] * tensor.shape[axis + 1])
+    return tuple(strides)
+
+
+def scales_of(scales: Tensor | None) -> Scales:
+    expert_stride, row_stride, block_stride = (0, 0, 0) if scales is None else (0, *scales.strides)[-3:]
+    return Scales(pointer(scales), expert_stride, row_stride, block_stride)
+
+
+def per_row(tensor: Tensor | None) -> PerRow:
+    """From [E, N], or from [E] for all of a matrix's rows."""
+    expert_stride, row_stride = (0, 0) if tensor is None else (*tensor.strides, 0)[:2]
+    return PerRow(pointer(tensor), expert_stride, row_stride)
+
+
+def rows_of(rows: Tensor | Encoded | None) -> Rows:
+    if rows is None:
+        return Rows(0, 0, 0, scales_of(None))
+    data, scales = (rows.data, rows.scales) if isinstance(rows, Encoded) else (rows, None)
+    kind = CODES if scales is not None and scales.dtype.itemsize == 1 else KINDS[data.dtype.name]
+    return Rows(pointer(data), settled_strides(data)[-2], kind, scales_of(scales))
+
+
+def table_of(tensor: Tensor | None) -> Table:
+    if tensor is None:
+        return Table(0, 0, 0, 0)
+    row_stride, column_stride = (0, *tensor.strides)[-2:]
+    return Table(pointer(tensor), row_stride, column_stride, KINDS[tensor.dtype.name])
+
+
+def indices_of(tensor: Tensor, limit: int) -> Indices:
+    token_stride, slot_stride = tensor.strides
+    return Indices(pointer(tensor), token_stride, slot_stride, tensor.shape[1], tensor.dtype.itemsize, limit)
+
+
+def sorted_groups(offsets: Tensor, rows: int) -> Groups:
+    return Groups(offsets.shape[0] - 1, rows, pointer(offsets), offsets.strides[0], NO_INDICES, settled=0)
+
+
+def slot_groups(ids: Tensor, experts: int) -> Groups:
+    slots = ids.shape[0] * ids.shape[1]
+    return Groups(slots, slots, 0, 0, indices_of(ids, experts), settled=0)
+
+
+def whole_groups(groups: int, rows: int) -> Groups:
+    return Groups(groups, rows, 0, 0, NO_INDICES, settled=0)

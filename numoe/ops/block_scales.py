@@ -1,0 +1,74 @@
+"""Quantising runs to the formats whose scales are bytes: MXFP8, MXFP4 and NVFP4."""
+
+from typing import Any
+
+import numpy as np
+
+from emulate.formats import Format
+from emulate.formats.scales import SMALLEST_GLOBAL_SCALE, smallest_scale
+from numoe.ops.elementary import maximum_across
+from numoe.ops.values import RUN, largest_magnitude, write_fp8_run
+from ptx.instructions.arithmetic import divide, maximum, multiply, pack_e4m3, smaller
+from ptx.instructions.memory import store_byte_if, store_int_if
+from ptx.instructions.narrow_floats import e2m1_packer, unpack_e4m3
+from ptx.language import Operation, bits_of, device_function, each, float32, fold, from_bits, int32, select
+
+_INFINITY, _FRACTION, _E8M0_NAN = 0x7F800000, 0x7FFFFF, 0xFF
+_LEAST_E8M0 = 0x400000  # 2^-127, as the bits of a float32.
+
+
+def has_byte_scales(format: Format) -> bool:
+    return format.scale in ("e8m0", "e4m3")
+
+
+def global_scale_chooser(format: Format) -> Operation:
+    """`scale = choose(largest magnitude)`"""
+    assert format.scale_type is not None
+    reach = float(format.element_type.largest * format.scale_type.largest)
+
+    @device_function
+    def choose(largest: float) -> float:
+        return maximum(divide(largest, reach), SMALLEST_GLOBAL_SCALE)
+
+    return choose
+
+
+def _scale_chooser(format: Format) -> Operation:
+    """`code, inverse = choose(largest magnitude, global scale)`: a block's scale, and the factor for its values."""
+    largest_code, least = float(format.element_type.largest), smallest_scale(format)
+
+    @device_function
+    def power_of_two(largest: float, global_scale: float) -> tuple[int, float]:
+        ratio = smaller(bits_of(divide(largest, largest_code)), _INFINITY)
+        code = select(ratio > _LEAST_E8M0, int32((ratio + _FRACTION) >> 23), 0)
+        return code, select(code == _E8M0_NAN, float32(np.nan), from_bits((254 - code) << 23))
+
+    @device_function
+    def nearest_e4m3(largest: float, global_scale: float) -> tuple[int, float]:
+        ideal = maximum(divide(largest, multiply(largest_code, global_scale)), least)
+        code = pack_e4m3(ideal, ideal)
+        return int32(code), divide(1.0, multiply(unpack_e4m3(code), global_scale))
+
+    return power_of_two if format.scale == "e8m0" else nearest_e4m3
+
+
+def block_writer(format: Format, arch: str) -> Operation:
+    """`write(run, codes, scales, column, live, global scale)`, given the addresses of a row's codes and scales.
+
+    All lanes call it, and neighbouring lanes hold a block's runs.
+    """
+    assert format.block is not None
+    span, packed = format.block[1], format.packed
+    span_bits, across_block = span.bit_length() - 1, tuple(d for d in (2, 1) if d * RUN < span)
+    choose_scale, pack = _scale_chooser(format), e2m1_packer(arch)
+
+    @device_function
+    def write(run: Any, codes: int, scales: int, column: int, live: bool, global_scale: float) -> None:
+        scale, inverse = choose_scale(fold(maximum_across, largest_magnitude(run), across_block), global_scale)
+        if packed:
+            store_int_if(codes + (column >> 1), pack(each(multiply, run, inverse)), live)
+        else:
+            write_fp8_run(run, codes + column, inverse, live)
+        store_byte_if(scales + (column >> span_bits), scale, live & (column & (span - 1) == 0))
+
+    return write

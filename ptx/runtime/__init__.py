@@ -1,0 +1,1 @@
+"""Compiling, caching and launching kernels, on a GPU or in the interpreter."""

@@ -1,0 +1,82 @@
+"""Calls into the CUDA driver, in the primary context that torch, CuPy and Numba also use."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from ptx.runtime.cuda import Gpu
+from ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
+
+_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+
+def check(returned: tuple[Any, ...]) -> Any:
+    """A driver call's result, or an error that names its status."""
+    if returned[0]:
+        raise RuntimeError(f"the CUDA driver reports {returned[0].name}")
+    return returned[1] if len(returned) > 1 else None
+
+
+def find_gpus() -> list[Gpu]:
+    check(driver.cuInit(0))
+    return [_describe(ordinal) for ordinal in range(check(driver.cuDeviceGetCount()))]
+
+
+def _describe(ordinal: int) -> Gpu:
+    device = check(driver.cuDeviceGet(ordinal))
+    attributes = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"
+    major, minor, *sizes = (
+        check(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        for name in (*attributes, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    )
+    name = check(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
+    return Gpu(ordinal, name, f"sm_{major}{minor}", *sizes)
+
+
+class Context:
+    """Makes a GPU current for a `with` block, and leaves the caller's current again."""
+
+    def __init__(self, ordinal: int) -> None:
+        check(driver.cuInit(0))
+        self._handle = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(ordinal))))
+
+    def __enter__(self) -> None:
+        check(driver.cuCtxPushCurrent(self._handle))
+
+    def __exit__(self, *error: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+context = cache(Context)
+
+
+def load_function(cubin: bytes, name: str) -> Any:
+    return check(driver.cuModuleGetFunction(check(driver.cuModuleLoadData(cubin)), name.encode()))
+
+
+def set_attribute(function: Any, name: str, value: int) -> None:
+    check(driver.cuFuncSetAttribute(function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value))
+
+
+def encode_tensor_map(tensor_map: TensorMap) -> bytes:
+    swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+    element, per_item = ("16U4_ALIGN16B", 2) if tensor_map.padded_fp4 else (_ELEMENTS[tensor_map.itemsize], 1)
+    shape, box = ((sizes[0] * per_item, *sizes[1:]) for sizes in (tensor_map.shape, tensor_map.box))
+    encoded = check(
+        driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+            len(tensor_map.shape),
+            tensor_map.address,
+            [driver.cuuint64_t(size) for size in shape],
+            [driver.cuuint64_t(stride) for stride in tensor_map.strides or (0,)],
+            [driver.cuuint32_t(size) for size in box],
+            [driver.cuuint32_t(1) for _ in tensor_map.box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

@@ -1,0 +1,65 @@
+"""What each architecture's hardware offers a kernel. Its arithmetic is in `emulate.architectures`."""
+
+from dataclasses import dataclass, replace
+
+from emulate.checks import one_of
+
+_KIB = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One architecture. An alias is another's record under a new name."""
+
+    name: str
+    shared_bytes: int  # The most that a block can have.
+    mainloop: str | None = None  # Of its tensor-core GEMMs: "wgmma", "tcgen05" or "mma_sync". None if it has none yet.
+    specific: bool = False  # Whether code is built for it alone, as "sm_90a" is, with instructions that others lack.
+    dependent_launch: bool = False  # Whether a kernel may start before the previous one ends.
+    tma_destination: str | None = None  # The state space that TMA's copies name; None without TMA.
+    converts_fp4: bool = False  # Whether `cvt` rounds to E2M1.
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return divmod(int(self.name.removeprefix("sm_")), 10)
+
+    @property
+    def has_tma(self) -> bool:
+        return self.tma_destination is not None
+
+
+_AMPERE = Target(name="sm_80", shared_bytes=163 * _KIB)
+_HOPPER = Target(
+    name="sm_90",
+    shared_bytes=227 * _KIB,
+    mainloop="wgmma",
+    specific=True,
+    dependent_launch=True,
+    tma_destination="shared::cluster",
+)
+_BLACKWELL = replace(_HOPPER, name="sm_100", mainloop="tcgen05", converts_fp4=True)
+# It takes padded FP4 only under the block's own name.
+_BLACKWELL_RTX = replace(
+    _BLACKWELL, name="sm_120", shared_bytes=99 * _KIB, mainloop="mma_sync", tma_destination="shared::cta"
+)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        _AMPERE,
+        replace(_AMPERE, name="sm_86", shared_bytes=99 * _KIB),
+        replace(_AMPERE, name="sm_87"),
+        replace(_AMPERE, name="sm_89", shared_bytes=99 * _KIB),
+        _HOPPER,
+        _BLACKWELL,
+        replace(_BLACKWELL, name="sm_103", mainloop=None),
+        replace(_BLACKWELL, name="sm_110", mainloop=None),
+        _BLACKWELL_RTX,
+        replace(_BLACKWELL_RTX, name="sm_121", mainloop=None),
+    )
+}
+
+
+def target_named(arch: str) -> Target:
+    one_of("arch", arch, TARGETS)
+    return TARGETS[arch]
