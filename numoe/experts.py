@@ -6,13 +6,13 @@ from typing import Any
 from emulate.activations import Activation, resolve_activation
 from emulate.checks import integer
 from emulate.formats import Format, resolve_formats, stored_forms
-from emulate.recipe import Recipe
+from emulate.recipe import Recipe, decodes
 from numoe.arrays import checks
 from numoe.arrays.place import Located, Place
 from numoe.arrays.tensor import BFLOAT16, Tensor, half
 from numoe.engine.backends import check_device, check_tactic
 from numoe.engine.call import Call, check_out
-from numoe.engine.planner import Parts, Planner
+from numoe.engine.planner import Parts, Planner, check_recipe
 from numoe.quantized import Quantized, check_quantized, check_tokens, quantize, quantize_tensor, take_tokens
 
 Formats = str | Format | tuple[str | Format, str | Format, str | Format]  # One for all, or gate's, up's and down's.
@@ -24,6 +24,7 @@ class Experts:
 
     Each is a `Quantized` in a format of its own, or a bfloat16 or float16 array. Weights on a GPU are used in place;
     those on the host are uploaded once to each GPU that runs them. The biases are [E, I], [E, I] and [E, H].
+    `recipe` is the default for calls on them; the fields that a call's own recipe gives win over it.
     """
 
     def __init__(
@@ -36,7 +37,9 @@ class Experts:
         gate_bias: Any = None,
         up_bias: Any = None,
         down_bias: Any = None,
+        recipe: Recipe | None = None,
     ) -> None:
+        check_recipe(recipe)
         self._gate = check_quantized("gate", gate, ("E", "I", "H"))
         count, width, hidden = self._gate.shape
         _check_sizes("gate", count, width, hidden)
@@ -55,7 +58,7 @@ class Experts:
             )
         )
         self._activation, self._row_shape = activation, ("T", hidden)
-        self._parts = Parts((self._gate, self._up, self._down), resolve_activation(activation), biases)
+        self._parts = Parts((self._gate, self._up, self._down), resolve_activation(activation), biases, recipe)
         self._planner = Planner(self._parts)
         self._plan = self._planner.plan
 
@@ -71,6 +74,7 @@ class Experts:
         gate_bias: Any = None,
         up_bias: Any = None,
         down_bias: Any = None,
+        recipe: Recipe | None = None,
         backend: str = "auto",
         arch: str | None = None,
     ) -> "Experts":
@@ -85,7 +89,8 @@ class Experts:
             quantize_tensor(*located, wanted, backend, arch)
             for located, wanted in zip((first, second, third), formats, strict=True)
         ]
-        return cls(*matrices, activation=activation, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias)
+        biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+        return cls(*matrices, activation=activation, recipe=recipe, **biases)
 
     @classmethod
     def from_fused(
@@ -98,6 +103,7 @@ class Experts:
         activation: Activation = "silu",
         gate_up_bias: Any = None,
         down_bias: Any = None,
+        recipe: Recipe | None = None,
         backend: str = "auto",
         arch: str | None = None,
     ) -> "Experts":
@@ -116,7 +122,7 @@ class Experts:
             raise ValueError(f"gate_up has {rows} rows per expert; it must have an even number, 2I")
         _check_sizes("gate_up", count, rows // 2, hidden)
         order = (0, 1) if gate_first else (1, 0)
-        options = {"activation": activation, "down_bias": down_bias}
+        options = {"activation": activation, "down_bias": down_bias, "recipe": recipe}
         if bias := check_bias("gate_up_bias", gate_up_bias, (count, rows), place):
             options["gate_bias"], options["up_bias"] = (bias[0].wrap(half(bias[1], index)) for index in order)
         if quantizing:
@@ -149,6 +155,10 @@ class Experts:
     @property
     def activation(self) -> Activation:
         return self._activation
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self._parts.recipe
 
     @property
     def gate_bias(self) -> Any:
@@ -185,7 +195,17 @@ class Experts:
             else quantize(old.data if old.format in _FLOATS else old.dequantize(), new, backend=backend, arch=arch)
             for old, new in zip(self._parts.matrices, resolve_formats(format), strict=True)
         ]
-        return Experts(*matrices, activation=self._parts.activation, **self._biases())
+        return Experts(
+            *matrices, activation=self._parts.activation, recipe=self._recipe_for(matrices), **self._biases()
+        )
+
+    def _recipe_for(self, matrices: list[Quantized]) -> Recipe | None:
+        """A recipe is written for its formats. Only "quantise no activations" carries over, where weights decode."""
+        recipe = self.recipe
+        changed = [new.format for old, new in zip(self._parts.matrices, matrices, strict=True) if new is not old]
+        if recipe is None or not changed:
+            return recipe
+        return recipe if recipe.activations and all(decodes(recipe.activations, new) for new in changed) else None
 
     def _format_name(self) -> str:
         names = [str(matrix.format) for matrix in self._parts.matrices]
@@ -195,7 +215,7 @@ class Experts:
         return {"gate_bias": self.gate_bias, "up_bias": self.up_bias, "down_bias": self.down_bias}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Experts, activation=self._activation, **self._biases()), self._parts.matrices
+        return partial(Experts, activation=self._activation, recipe=self.recipe, **self._biases()), self._parts.matrices
 
     def __repr__(self) -> str:
         count, width, hidden = self._gate.shape

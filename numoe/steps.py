@@ -103,7 +103,7 @@ def grouped_gemm(
     if tactic is not None:
         check_tactic(tactic)
 
-    chosen = choose_for_weights("b", [(b, "silu")], [EXPERT_BIASES] * bool(addend), backend, arch, recipe, home.device)
+    chosen = choose_for_weights("b", [(b, "silu", recipe)], [EXPERT_BIASES] * bool(addend), backend, arch, home.device)
     recipe = resolve_recipe(recipe, b.format, chosen.arch)
     call, format = Call(home, chosen), recipe.activations
     rows = take_tokens(call, "a", rows, format)

@@ -1,11 +1,12 @@
 """What is settled once for some weights and one choice of options: the backend, the recipes and the uploads."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from emulate.accumulators import ARCHITECTURES
 from emulate.activations import Resolved
-from emulate.recipe import Recipe, Recipes, resolve_recipe, resolve_recipes
+from emulate.recipe import Recipe, Recipes, resolve_recipe
 from numoe.arrays.place import Located
 from numoe.arrays.tensor import Tensor
 from numoe.engine import protocol
@@ -22,6 +23,13 @@ class Parts(NamedTuple):
     matrices: tuple[Quantized, Quantized, Quantized]
     activation: Resolved
     biases: tuple[Located | None, ...]
+    recipe: Recipe | None = None
+
+    def recipe_under(self, given: Recipe | None) -> Recipe | None:
+        """These experts' own recipe, but for the fields that a call gives."""
+        if given is None or self.recipe is None:
+            return given or self.recipe
+        return replace(self.recipe, **{name: value for name, value in vars(given).items() if value is not None})
 
     @property
     def device(self) -> int | None:
@@ -57,13 +65,12 @@ class Planner:
         features: Collection[str] = (),
     ) -> None:
         self._routed, self._shared, self._shared_gate = routed, shared, shared_gate
-        networks = [routed] if shared is None else [routed, shared]
-        self._gemms = [(matrix, parts.activation) for parts in networks for matrix in parts.matrices]
+        self._networks = networks = [routed] if shared is None else [routed, shared]
         self._features = set(features).union(*(parts.features() for parts in networks))
-        self.formats = [matrix.format for matrix, _ in self._gemms]
+        self.formats = [matrix.format for parts in networks for matrix in parts.matrices]
         if len({format.gguf for format in self.formats}) > 1:
             self._features.add(protocol.PARTLY_GGUF)
-        self._weights: dict[tuple[str, str, int | None], ExpertWeights] = {}
+        self._weights: dict[tuple[object, ...], ExpertWeights] = {}
         self._plans: dict[tuple[object, ...], Plan] = {}
 
     def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
@@ -73,9 +80,16 @@ class Planner:
             return self._plans[key]
         except (KeyError, TypeError):  # An option that cannot be hashed is refused by name below.
             pass
-        chosen = choose_for_weights("the experts", self._gemms, self._features, backend, arch, recipe, device)
-        recipes = resolve_recipes(recipe, self.formats, chosen.arch)
-        where = chosen.name, chosen.arch, chosen.device
+        check_recipe(recipe)
+        gemms = [
+            (matrix, parts.activation, parts.recipe_under(recipe))
+            for parts in self._networks
+            for matrix in parts.matrices
+        ]
+        chosen = choose_for_weights("the experts", gemms, self._features, backend, arch, device)
+        gate, up, down, *shared = (resolve_recipe(each, matrix.format, chosen.arch) for matrix, _, each in gemms)
+        recipes = Recipes(gate, up, down, Recipes(*shared) if shared else None)
+        where = chosen.name, chosen.arch, chosen.device, recipes  # Prepared launches hold for one recipe.
         plan = Plan(chosen, recipes, self._weights.get(where) or self._for_backend(chosen))
         # A download is not kept: the owner may change the GPU's weights.
         if self._routed.device in (None, chosen.device):
@@ -90,6 +104,11 @@ class Planner:
         return self._routed.for_backend(backend, shared)
 
 
+def check_recipe(recipe: Recipe | None) -> None:
+    if recipe is not None and not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe is {recipe!r}; it must be a Recipe or None")
+
+
 def resident(array: Located | None, backend: Backend) -> Tensor | None:
     """A bias or a router's rows, where the backend computes."""
     if array is None:
@@ -100,14 +119,13 @@ def resident(array: Located | None, backend: Backend) -> Tensor | None:
 
 def choose_for_weights(
     name: str,
-    gemms: Sequence[tuple[Quantized, Resolved]],
+    gemms: Sequence[tuple[Quantized, Resolved, Recipe | None]],
     features: Collection[str],
     backend: str,
     arch: str | None,
-    recipe: Recipe | None,
     device: int | None,
 ) -> Backend:
-    """The backend for multiplying tokens on `device` by some weights, each listed with its experts' activation."""
+    """The backend for multiplying tokens on `device` by some weights, each listed with its activation and recipe."""
     place = gemms[0][0]._place
     if place.device is not None:
         if device not in (None, place.device):
@@ -115,13 +133,13 @@ def choose_for_weights(
         device = place.device
 
     def refusal(candidate: Backend) -> str | None:
-        if candidate.arch not in ARCHITECTURES and not all(weights.format.gguf for weights, _ in gemms):
+        if candidate.arch not in ARCHITECTURES and not all(weights.format.gguf for weights, *_ in gemms):
             return f"only GGUF types run on {candidate.arch}; other formats need {', '.join(ARCHITECTURES)}"
         reasons = (
             candidate.refusal(
                 weights.format, resolve_recipe(recipe, weights.format, candidate.arch), activation, features
             )
-            for weights, activation in gemms
+            for weights, activation, recipe in gemms
         )
         return next(filter(None, reasons), None)
 
