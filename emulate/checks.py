@@ -4,6 +4,8 @@ from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 
 def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -12,6 +14,13 @@ def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> i
         allowed = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise ValueError(f"{name} is {value}; it must be {allowed}")
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Truthiness will not do: the string "False" is true."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str], *, otherwise: str = "") -> None:

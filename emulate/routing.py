@@ -7,7 +7,7 @@ import numpy as np
 
 from emulate.accumulators import FLOAT32_FMA, tensor_core
 from emulate.activations.elementary import exp, sigmoid
-from emulate.checks import integer, one_of
+from emulate.checks import flag, integer, one_of
 from emulate.formats.elements import element_named, element_of
 from emulate.sums.gemm import Operand, cuts_of, multiply
 
@@ -45,13 +45,11 @@ class Routing:
         object.__setattr__(self, "groups", integer("groups", self.groups, 1, MAX_GROUPS))
         object.__setattr__(self, "top_groups", integer("top_groups", self.top_groups, 1, self.groups))
         one_of("scoring", self.scoring, ("softmax", "sigmoid"))
-        if not isinstance(self.renormalize, bool | np.bool_):
-            raise TypeError(f"renormalize is {self.renormalize!r}; it must be True or False")
-        if not isinstance(self.scale, Real):
+        object.__setattr__(self, "renormalize", flag("renormalize", self.renormalize))
+        if isinstance(self.scale, bool) or not isinstance(self.scale, Real):
             raise TypeError(f"scale is {self.scale!r}; it must be a number")
         if not abs(float(self.scale)) <= element_named("fp32").largest:
             raise ValueError(f"scale is {self.scale}; it must be finite in float32")
-        object.__setattr__(self, "renormalize", bool(self.renormalize))
         object.__setattr__(self, "scale", float(self.scale))
 
     def check(self, experts: int) -> None:
