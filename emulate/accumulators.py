@@ -94,6 +94,7 @@ ACCUMULATORS = {
     "mma_fp8_sm89": Accumulator(products=16, alignment_bits=13, fraction_bits=13, rounding="toward_zero", floor=-132),
     "mma_fp8_sm90": Accumulator(products=16, alignment_bits=25, rounding="toward_zero", via_fp16=True),
     "f16": Accumulator(products=16, alignment_bits=25, rounding="toward_zero"),
+    "f16_sm80": Accumulator(products=8, alignment_bits=24, rounding="toward_zero", floor=-132),
     "f8f6f4": Accumulator(products=32, alignment_bits=25, rounding="toward_zero"),
     "mxf8f6f4": Accumulator(products=32, alignment_bits=25, rounding="toward_zero", block_scaled=True),
     "mxf4": Accumulator(

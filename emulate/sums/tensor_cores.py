@@ -5,7 +5,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from emulate.accumulators import Accumulator, block_scaled_core, resolve_accumulator, tensor_core
+from emulate.accumulators import Accumulator, resolve_accumulator
+from emulate.architectures import DEFAULT_ARCH, architecture_named
 from emulate.formats.elements import element_of
 from emulate.sums.gemm import BlockScales, Operand, multiply
 
@@ -18,7 +19,7 @@ def mma(
     b: np.ndarray,
     c: np.ndarray | None = None,
     *,
-    arch: str = "sm_90",
+    arch: str = DEFAULT_ARCH,
     a_scale: np.ndarray | None = None,
     b_scale: np.ndarray | None = None,
     accumulator: str | Accumulator | None = None,
@@ -33,7 +34,8 @@ def mma(
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
         raise ValueError(f"a has shape {a.shape} and b has {b.shape}; they must be [M, K] and [N, K]")
     scaled = a_scale is not None or b_scale is not None
-    core = (block_scaled_core if scaled else tensor_core)(a_element.name, b_element.name, arch)
+    architecture = architecture_named(arch)
+    core = (architecture.block_scaled_core if scaled else architecture.tensor_core)(a_element.name, b_element.name)
     if accumulator is not None:
         core = resolve_accumulator(accumulator)
     if core is None:

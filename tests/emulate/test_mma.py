@@ -1,7 +1,5 @@
 """The fast `mma` and its plain definition, under the same tests, and against each other."""
 
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,9 +8,9 @@ import emulate
 from emulate import Accumulator
 from emulate.accumulators import ACCUMULATORS
 from emulate.sums import definition
+from tests.emulate.recordings import recorded
 from tests.emulate.support import BF16, E4M3, E5M2, F32, FP16, assert_bits, exact_fma, normal
 
-VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
 DTYPES = {
     **{"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": FP16, "bf16_floor": BF16},
     **{"e3m2": ml_dtypes.float6_e3m2fn, "e2m3": ml_dtypes.float6_e2m3fn, "e2m1": ml_dtypes.float4_e2m1fn},
@@ -25,12 +23,6 @@ def plain(a, b, c=None, *, accumulator, **scales):
 
 
 both = pytest.mark.parametrize("mma", [emulate.mma, plain], ids=["fast", "plain"])
-
-
-def recorded(name):
-    if not VECTORS.is_dir():
-        pytest.skip("the third-party recordings (../shared/vectors) are not here")
-    return dict(np.load(VECTORS / f"{name}.npz"))
 
 
 def assert_dot_products(mma, accumulator, dtype, a, b, c, d):
@@ -50,6 +42,7 @@ def assert_dot_products(mma, accumulator, dtype, a, b, c, d):
         ("h100_wmma_f16", "f16"),
         ("h100_mmasync_e4m3", "mma_fp8_sm90"),
         ("ada_mmasync_e4m3", "mma_fp8_sm89"),
+        *[(f"{gpu}_wmma_{kind}", "f16_sm80") for gpu in ("a100", "ada") for kind in ("bf16", "f16")],
         ("b200_wmma_bf16", "f16"),
         ("b200_wmma_f16", "f16"),
     ],
@@ -149,7 +142,14 @@ def test_fast_equals_plain(kind, accumulator, a_dtype, b_dtype):
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "name"), [("sm_90", E5M2, "wgmma_fp8"), ("sm_100", E5M2, "f8f6f4"), ("sm_90", FP16, "f16")]
+    ("arch", "dtype", "name"),
+    [
+        ("sm_90", E5M2, "wgmma_fp8"),
+        ("sm_100", E5M2, "f8f6f4"),
+        ("sm_90", FP16, "f16"),
+        ("sm_89", E4M3, "mma_fp8_sm89"),
+        *[(arch, dtype, "f16_sm80") for arch in ("sm_80", "sm_86", "sm_87", "sm_89") for dtype in (BF16, FP16)],
+    ],
 )
 def test_the_architecture_picks_the_arithmetic(arch, dtype, name):
     a, b = normal(0, 4, 64, dtype=dtype), normal(1, 8, 64, dtype=dtype)
@@ -191,6 +191,7 @@ ONES = np.ones((2, 32), E4M3)
         ({"b": ONES.astype(BF16)}, ValueError, "no tensor core of sm_90"),
         ({"c": np.zeros((2, 3), F32)}, ValueError, r"c has shape \(2, 3\)"),
         ({"c": np.zeros((2, 2))}, TypeError, "c is of type float64; .* of float32"),
+        ({"arch": "sm_80"}, ValueError, "no tensor core of sm_80"),
         ({"arch": "sm_70"}, ValueError, "arch is 'sm_70'"),
         ({"accumulator": "exact"}, ValueError, "'wgmma_fp8'"),
         ({"a_scale": ONES}, ValueError, "block-scaled"),
