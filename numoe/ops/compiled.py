@@ -1,0 +1,64 @@
+"""Decorators that compile an op's kernel at first use, and keep it in memory and on disk."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Concatenate, NamedTuple, ParamSpec
+
+from numoe.ops.sources import import_closure
+from ptx.device import Kernel
+from ptx.runtime.cache import cached_kernel, source_digest
+from ptx.runtime.compiler import compile_kernel
+from ptx.targets import Target, target_named
+
+_Options = ParamSpec("_Options")
+
+
+class KernelDefinition(NamedTuple):
+    function: Callable[..., None]
+    threads: int
+    name: str | None = None  # The function's own, if None.
+    blocks_per_sm: int = 1  # Limits the registers, so that a multiprocessor can hold so many.
+
+
+def compiled(
+    build: Callable[Concatenate[Target, _Options], KernelDefinition],
+) -> Callable[Concatenate[str, _Options], Kernel]:
+    """Turns `build(target, *options)` into `kernel(arch, *options)`.
+
+    Options are hashable, and their reprs tell them apart. All other code and data that go into the kernel must come
+    from the builder's module, or from what that imports.
+    """
+    return _keep(build, build)
+
+
+def compiled_as_is(threads: int, name: str | None = None) -> Callable[[Callable[..., None]], Callable[[str], Kernel]]:
+    """Turns the function of a kernel that has no options into `kernel(arch)`."""
+    return lambda function: _keep(lambda target: KernelDefinition(function, threads, name), function)
+
+
+@cache
+def kernel_source() -> str:
+    """Identifies the compilers, and all the code that goes into any op's kernel."""
+    return source_digest(import_closure(Path(__file__).parent.rglob("*.py")))
+
+
+@cache
+def _digest_of(file: str) -> str:
+    return source_digest(import_closure([Path(file), Path(__file__)]))
+
+
+def _keep(build: Callable[..., KernelDefinition], origin: Callable[..., object]) -> Callable[..., Kernel]:
+    # Read on import: a file that is edited while a program runs must not lend its digest to the code that is loaded.
+    prefix = f"{_digest_of(inspect.getfile(origin))} {origin.__module__}.{origin.__qualname__}"
+
+    @cache
+    def kernel(arch: str, *options: Hashable, **named: Hashable) -> Kernel:
+        def compile_anew() -> Kernel:
+            function, threads, name, blocks_per_sm = build(target_named(arch), *options, **named)
+            return compile_kernel(function, threads=threads, arch=arch, name=name, resident=blocks_per_sm)
+
+        return cached_kernel(f"{prefix} {arch} {options} {named}", compile_anew)
+
+    return kernel
