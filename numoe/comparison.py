@@ -11,13 +11,13 @@ from emulate.formats import Format, resolve_formats
 from emulate.recipe import Recipe, describe
 from emulate.reference.attribution import SOURCES, outputs_by_source
 from emulate.routing import shared_weights
-from numoe.arrays import checks
+from numoe.arrays import checks, to_numpy
 from numoe.engine.call import Call
 from numoe.engine.emulated import as_network, as_shared_expert
 from numoe.engine.routing import route_tokens
 from numoe.experts import Formats
 from numoe.layer import MoELayer
-from numoe.testing.bits import to_numpy
+from numoe.tables import table_lines
 
 _ERRORS = ("error", *(f"{source}_only" for source in SOURCES))
 
@@ -26,19 +26,16 @@ class Comparison(list[dict[str, Any]]):
     """A dict for each format, fit for `json.dumps`. It prints as a table."""
 
     def __str__(self) -> str:
-        table = [["format", "bits", *(name.replace("_", " ") for name in _ERRORS)]]
+        table = [["format", "bits", *(name.replace("_", " ") for name in _ERRORS), "recipe"]]
         for row in self:
             errors = ("-" if row[name] is None else f"{row[name]:.3%}" for name in _ERRORS)
-            table.append([row["format"], f"{row['bits_per_weight']:.2f}", *errors])
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
+            table.append([row["format"], f"{row['bits_per_weight']:.2f}", *errors, row["recipe"]])
         lost = [
             f"{row['format']}: leaving out {count} tokens whose output is zero or not finite"
             for row in self
             if (count := row["tokens"] - row["tokens_compared"])
         ]
-        recipes = ["recipe", *(row["recipe"] for row in self)]
-        return "\n".join([*map("  ".join, zip(lines, recipes, strict=True)), *lost])
+        return "\n".join([*table_lines(table, left=(0, len(table[0]) - 1)), *lost])
 
 
 def compare(

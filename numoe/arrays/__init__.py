@@ -4,6 +4,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from numoe.arrays.place import Located
 
 # By the package and the name of an array's base class. No library is imported before one of its arrays arrives.
@@ -22,6 +24,12 @@ def locate(name: str, array: Any) -> Located:
     if kind not in _locators:
         _locators[kind] = _find_locator(name, kind)
     return _locators[kind](name, array)
+
+
+def to_numpy(array: Any, name: str = "array") -> np.ndarray:
+    """A NumPy, torch, CuPy or Numba array's values on the host."""
+    place, tensor = locate(name, array)
+    return place.read(tensor)
 
 
 def _find_locator(name: str, kind: type) -> Callable[[str, Any], Located]:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from numoe.bench.cases import Case
 from numoe.bench.results import ERROR_LIMITS, Row, Run, geometric_mean
+from numoe.tables import table_lines
 
 _CASE_WIDTH = 17
+_TIME_WIDTH = 8
 _PEER_WIDTH = 13
 _COLUMNS = ("vs best", "floor", "x floor", "scratch MiB", "host us")
 
@@ -21,7 +23,7 @@ def heading(run: Run, case: Case) -> str:
             f"A peer's time is its best setting's with an output within {ERROR_LIMITS[case.format]:.0%} of numoe's; "
             "its two GEMMs alone are in brackets."
         )
-    return "\n".join([*lines, "", _line("case", "numoe", run.peers, _COLUMNS)])
+    return "\n".join([*lines, "", _line(["case", "numoe", *run.peers, *_COLUMNS], run.peers)])
 
 
 def table_row(row: Row, peers: Sequence[str]) -> str:
@@ -34,7 +36,7 @@ def table_row(row: Row, peers: Sequence[str]) -> str:
         _figure(row.host_us, ".0f"),
     ]
     ours = "failed" if row.failure else _figure(row.time_us, ".1f")
-    return _line(str(row.case), ours, [_peer_cell(row, peer) for peer in peers], figures)
+    return _line([str(row.case), ours, *(_peer_cell(row, peer) for peer in peers), *figures], peers)
 
 
 def summary(run: Run) -> str:
@@ -59,10 +61,10 @@ def kernel_label(name: str) -> str:
     return bare.removeprefix("void ").rpartition("::")[2].strip()[:48]
 
 
-def _line(case: str, ours: str, peers: Sequence[str], figures: Sequence[str]) -> str:
-    cells = [cell.rjust(_PEER_WIDTH) for cell in peers]
-    cells += [cell.rjust(len(column) + 1) for cell, column in zip(figures, _COLUMNS, strict=True)]
-    return " ".join([case.ljust(_CASE_WIDTH), ours.rjust(8), *cells])
+def _line(cells: Sequence[str], peers: Sequence[str]) -> str:
+    """Rows are printed as they are measured, so each is laid out beneath a row of the widest cells expected."""
+    widest = ["." * _CASE_WIDTH, "." * _TIME_WIDTH, *["." * _PEER_WIDTH] * len(peers), *_COLUMNS]
+    return table_lines([widest, cells])[-1]
 
 
 def _figure(value: float | None, spec: str) -> str:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from numoe import __version__
+
 # Each command is the module numoe.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
     "run": "run one MoE layer and report its error, time and digest",
@@ -21,6 +23,7 @@ _FAILED = 2
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="numoe", description="Mixture-of-Experts layers with the same bits anywhere.")
+    parser.add_argument("--version", action="version", version=f"numoe {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")

@@ -13,13 +13,13 @@ import numpy as np
 from emulate.checks import integer
 from emulate.formats import FORMAT_NAMES, Format
 from emulate.recipe import describe
-from numoe.arrays import checks
+from numoe.arrays import checks, to_numpy
 from numoe.arrays.tensor import BFLOAT16, FLOAT32, FLOAT64
 from numoe.checkpoints import load
 from numoe.comparison import compare
 from numoe.engine.backends import BACKENDS, EVERY_ARCH
 from numoe.layer import MoELayer
-from numoe.testing.bits import digest, to_numpy
+from numoe.testing.bits import digest
 from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 REPORT_VERSION = 1

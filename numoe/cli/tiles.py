@@ -11,6 +11,7 @@ from emulate.accumulators import ARCHITECTURES
 from emulate.checks import integer
 from numoe.bench.cases import Shape
 from numoe.cli.shapes import add_shape_arguments, describe, problem_of, shape_of
+from numoe.tables import table_lines
 from numoe.tactics import model
 from numoe.tactics.footprint import FEWEST_STAGES, Sketch, operand_formats, why_too_large
 from numoe.tactics.hardware import HARDWARE, Hardware
@@ -152,6 +153,4 @@ def _table(title: str, columns: dict[str, str], rows: list[Row]) -> list[str]:
             predictions = [waves, f"{row['wasted_rows']:.0%}", f"{row['predicted_us']:,.1f}"]
         own = [template.format(**row).replace("None", "-") for template in columns.values()]
         cells.append([row["name"], *own, *predictions])
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, others, widths)]) for name, *others in cells]
-    return lines + [f"{row['name']} cannot run: {row['refusal']}." for row in rows if row["refusal"]]
+    return table_lines(cells) + [f"{row['name']} cannot run: {row['refusal']}." for row in rows if row["refusal"]]

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from emulate.checks import one_of
+from numoe.arrays import to_numpy
 from numoe.arrays.host import host_tensor
 from numoe.arrays.torch_tensors import TorchHost
 from numoe.compat.flashinfer import BENCH_ROUTING, BLOCK, DEEPSEEK_V3
 from numoe.compat.vllm import QuantConfig
 from numoe.experts import Experts
 from numoe.quantized import Quantized, quantize
-from numoe.testing.bits import to_numpy
 
 Kernel = Callable[..., Any]
 

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from numoe.arrays import to_numpy
 from numoe.fuzzing.case import Arrays, Case, Symptom
-from numoe.testing.bits import to_numpy
 
 Kernel = Callable[..., Any]
 Outcome = Arrays | Symptom

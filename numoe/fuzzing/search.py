@@ -1,4 +1,4 @@
-"""`fuzz`, `check` and `replay`."""
+"""`fuzz`, and the rerun of a saved finding."""
 
 import math
 import time
@@ -60,25 +60,6 @@ def fuzz(
     with closing(_runner(kernel, arrays, isolate, call_timeout, deadline)) as runner:
         session = Session(runner, deadline, case_type, format, space)
         return _Search(session, arrays, float(call_timeout), progress or (lambda line: None)).run(examples, seed)
-
-
-def check(kernel: Kernel | str, **options: Any) -> Report:
-    """`fuzz` as an assertion, with the same options."""
-    __tracebackhide__ = True
-    report = fuzz(kernel, **options)
-    if not report.ok:
-        raise AssertionError(str(report))
-    return report
-
-
-def replay(kernel: Kernel | str, path: str | PathLike[str], **options: Any) -> None:
-    """Makes the calls of a saved finding, and raises AssertionError if the kernel still fails.
-
-    The options are `isolate`, and `arrays` and `call_timeout`, which by default are as when it was found.
-    """
-    __tracebackhide__ = True
-    if finding := rerun(kernel, path, **options):
-        raise AssertionError(f"{finding.evidence} ({finding.case})")
 
 
 def rerun(

@@ -1,9 +1,6 @@
 """Expert parallelism on torch.distributed. Each name imports torch when first used."""
 
-from numoe.lazy import lazy_attributes
+import lazy_loader
 
-# Each public name, and the module that holds it.
-_PUBLIC = {"load": "numoe.parallel.layer", "shard": "numoe.parallel.layer"}
-
-__all__ = list(_PUBLIC)
-__getattr__, __dir__ = lazy_attributes(globals(), _PUBLIC)
+# __init__.pyi lists the public names. Each is imported when first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

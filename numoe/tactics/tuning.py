@@ -15,7 +15,8 @@ from numoe.ops.catalog import kernel_source
 from numoe.tactics.model import Problem
 from numoe.tactics.tactic import tactics_for
 from ptx.device import Device
-from ptx.runtime.cache import cache_folder, write_atomically
+from ptx.runtime.cache import cache_folder
+from ptx.runtime.files import write_atomically
 
 VERSION = 1
 REACH = 2  # An entry has a say in calls with up to this many times more or fewer slots.

@@ -1,15 +1,6 @@
 """Helpers for testing MoE kernels."""
 
-from numoe.lazy import lazy_attributes
+import lazy_loader
 
-# Each public name, and the module that holds it.
-_PUBLIC = {
-    "assert_same_bits": "numoe.testing.bits",
-    "faults": "numoe.testing.faults",
-    "check": "numoe.fuzzing.search",
-    "replay": "numoe.fuzzing.search",
-    "strategies": "numoe.testing.strategies",
-}
-
-__all__ = list(_PUBLIC)
-__getattr__, __dir__ = lazy_attributes(globals(), _PUBLIC)
+# __init__.pyi lists the public names. Each is imported when first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,13 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numoe.arrays import locate
-
-
-def to_numpy(array: Any, name: str = "array") -> np.ndarray:
-    """A NumPy, torch, CuPy or Numba array's values on the host."""
-    place, tensor = locate(name, array)
-    return place.read(tensor)
+from numoe.arrays import to_numpy
 
 
 def canonical_bits(array: np.ndarray) -> np.ndarray:

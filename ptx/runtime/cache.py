@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from cuda.bindings import nvjitlink, nvvm
 from platformdirs import user_cache_path
 
 from ptx.device import Kernel
+from ptx.runtime.files import write_atomically
 
 _FORMAT = b"numoe kernel 1\n"
 _DIGEST_BYTES = 32
@@ -41,15 +41,6 @@ def cached_kernel(key: str, build: Callable[[], Kernel]) -> Kernel:
     with contextlib.suppress(OSError):
         write_atomically(path, _encode(kernel, key))
     return kernel
-
-
-def write_atomically(path: Path, contents: bytes) -> None:
-    """Readers, and writers that race, see the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(contents)
-        draft.replace(path)
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -1,0 +1,2 @@
+from .layer import load as load
+from .layer import shard as shard

@@ -1,0 +1,5 @@
+from . import faults as faults
+from . import strategies as strategies
+from .assertions import check as check
+from .assertions import replay as replay
+from .bits import assert_same_bits as assert_same_bits

@@ -1,0 +1,4 @@
+from .interpreter import KernelFault as KernelFault
+from .interpreter import PTXError as PTXError
+from .interpreter import interpret as interpret
+from .interpreter import tiled as tiled
