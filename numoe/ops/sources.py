@@ -5,19 +5,17 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-import emulate
-import numoe
-import ptx
-
-_PACKAGES = {package.__name__: Path(*package.__path__) for package in (emulate, numoe, ptx)}
-_EMULATOR, _EMULATED_SUMS = _PACKAGES["emulate"], _PACKAGES["emulate"] / "sums"
+_PACKAGES = {name: Path(__file__).parents[2] / name for name in ("emulate", "numoe", "ptx")}
+_EMULATOR = _PACKAGES["emulate"]
+_EMULATED_SUMS = _EMULATOR / "sums"
 # Parsing the files would delay a first call by a tenth of a second. A test holds this pattern to Python's own parser.
 _IMPORT = re.compile(r"^ *(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+))", re.MULTILINE)
 
 
 def import_closure(files: Iterable[Path]) -> set[Path]:
     """The files, and all of the project that they import by name, in any number of steps."""
-    closure, pending = set(), set(files)
+    closure: set[Path] = set()
+    pending = set(files)
     while pending:
         closure |= pending
         pending = {found for file in pending for found in imported_files(file) if _can_reach_kernel(file, found)}
@@ -27,7 +25,7 @@ def import_closure(files: Iterable[Path]) -> set[Path]:
 
 def _can_reach_kernel(importer: Path, imported: Path) -> bool:
     """Kernels take constants and formulas from the emulator. What that does with its own sums stays on the host."""
-    return _EMULATED_SUMS != imported.parent or not importer.is_relative_to(_EMULATOR)
+    return imported.parent != _EMULATED_SUMS or not importer.is_relative_to(_EMULATOR)
 
 
 @cache
