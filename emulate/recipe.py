@@ -2,25 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulate.accumulators import (
-    ACCUMULATORS,
-    ARCHITECTURES,
-    FLOAT32_FMA,
-    FP8,
-    GGUF_ONLY_ARCHITECTURES,
-    Accumulator,
-    block_scaled_core,
-    resolve_accumulator,
-    tensor_core,
-)
+from emulate.accumulators import ACCUMULATORS, FLOAT32_FMA, FP8, Accumulator, resolve_accumulator
+from emulate.architectures import ARCHITECTURES, ARCHITECTURES_WITH_RECIPES, Architecture, architecture_named
 from emulate.checks import integer, one_of
-from emulate.formats import PRESETS, Format, resolve_format
+from emulate.formats.format import Format
 from emulate.formats.ggml import SEGMENT
+from emulate.formats.presets import ACTIVATION_NAMES, resolve_format
+
+_FP8_PROMOTION = 128  # Hopper's FP8 sums keep only 13 bits, so they are promoted even where no scale changes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +26,7 @@ class Recipe:
     accumulator: how products are summed, as a name or an Accumulator.
     promote_every: how much of K is summed before the partial sum is scaled and added to a float32 total. By default
         the narrowest scale block; never if there are no scales, or the tensor cores or the decoding apply them;
-        256 for GGUF types.
+        128 for FP8 with only global scales; 256 for GGUF types.
     """
 
     activations: Any = None  # A name given for either of these is replaced by what it names.
@@ -40,8 +35,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.activations is not None:
-            if isinstance(self.activations, str):  # A GGUF type's name would stand for float32, unnoticed.
-                one_of("activations", self.activations, PRESETS, otherwise="a numoe.Format")
+            if isinstance(self.activations, str):
+                one_of("activations", self.activations, ACTIVATION_NAMES, otherwise="a numoe.Format")
             object.__setattr__(self, "activations", resolve_format(self.activations, "activation"))
         if self.accumulator is not None:
             object.__setattr__(self, "accumulator", resolve_accumulator(self.accumulator))
@@ -74,6 +69,82 @@ class Recipes(NamedTuple):
         return self.gate.activations
 
 
+class Scaling(Enum):
+    """How block scales enter a GEMM's sum."""
+
+    NONE = "none"
+    PROMOTED = "promoted"  # They multiply each partial sum as it joins the float32 total.
+    DECODED = "decoded"  # The weights are turned into values of a wider type before they are multiplied.
+    IN_STEP = "in the step"  # A block-scaled tensor core applies them.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmArithmetic:
+    """All that decides a GEMM's bits. The emulator follows it, and kernels are chosen by it."""
+
+    activations: Format
+    weights: Format
+    activation_element: str  # The names of the two element types that are multiplied.
+    weight_element: str
+    accumulator: Accumulator
+    scaling: Scaling
+    global_scales: bool  # Whether the epilogue multiplies the sum by any.
+    promote_every: int | None
+    result_dtype: np.dtype
+
+    @property
+    def decodes_to_bf16(self) -> bool:
+        return self.scaling is Scaling.DECODED and self.weight_element == "bf16"
+
+    @property
+    def intervals(self) -> tuple[int, ...]:
+        """K is cut at each multiple of these, and the parts are promoted. With none, the sum is one chain."""
+        widths = _block_widths(self.activations, self.weights) if self.scaling is Scaling.PROMOTED else ()
+        return (*widths, self.promote_every) if self.promote_every else widths
+
+
+@lru_cache(maxsize=1024)
+def gemm_arithmetic(weights: Format, recipe: Recipe) -> GemmArithmetic:
+    """What a resolved recipe means for weights in one format."""
+    activations, accumulator = recipe.activations, recipe.accumulator
+    if activations is None or accumulator is None:
+        raise ValueError(f"the recipe ({recipe}) is not resolved; resolve_recipe fills in its defaults")
+    return GemmArithmetic(
+        activations=activations,
+        weights=weights,
+        activation_element=activations.element_type.name,
+        weight_element=_weight_element(activations, weights),
+        accumulator=accumulator,
+        scaling=_scaling(activations, weights, accumulator),
+        global_scales=bool(activations.global_scale or weights.global_scale),
+        promote_every=recipe.promote_every,
+        result_dtype=weights.result_dtype,
+    )
+
+
+def _scaling(activations: Format, weights: Format, accumulator: Accumulator) -> Scaling:
+    if accumulator.block_scaled:
+        return Scaling.IN_STEP
+    if _decodes_to_bf16(activations, weights):
+        return Scaling.DECODED
+    if _block_widths(activations, weights):
+        return Scaling.PROMOTED
+    return Scaling.DECODED if weights.block_type else Scaling.NONE  # Such blocks hold their own scales.
+
+
+def _decodes_to_bf16(activations: Format, weights: Format) -> bool:
+    """Microscaling formats need not declare it: they lose nothing, and no tensor core scales them beside bf16."""
+    return activations.element == "bf16" and (weights.decode_to == "bf16" or _microscaled_partner(weights) is not None)
+
+
+def _weight_element(activations: Format, weights: Format) -> str:
+    return "bf16" if _decodes_to_bf16(activations, weights) else weights.element_type.name
+
+
+def _block_widths(*formats: Format) -> tuple[int, ...]:
+    return tuple(format.block[1] for format in formats if format.block)
+
+
 def each_gemm(recipe: Recipe | Recipes) -> Recipes:
     return recipe if isinstance(recipe, Recipes) else Recipes(recipe, recipe, recipe)
 
@@ -82,8 +153,8 @@ def resolve_recipe(recipe: Recipe | None, weight_format: Format, arch: str) -> R
     """The recipe with its defaults filled in, for one GEMM."""
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"recipe is {recipe!r}; it must be a Recipe or None")
-    one_of("arch", arch, ARCHITECTURES + GGUF_ONLY_ARCHITECTURES * weight_format.gguf)
-    return _resolve(recipe or Recipe(), weight_format, arch)
+    one_of("arch", arch, ARCHITECTURES if weight_format.gguf else ARCHITECTURES_WITH_RECIPES)
+    return _resolve(recipe or Recipe(), weight_format, architecture_named(arch))
 
 
 def resolve_recipes(recipe: Recipe | None, formats: Sequence[Format], arch: str) -> Recipes:
@@ -93,24 +164,25 @@ def resolve_recipes(recipe: Recipe | None, formats: Sequence[Format], arch: str)
 
 
 @lru_cache(maxsize=1024)
-def _resolve(recipe: Recipe, weights: Format, arch: str) -> Recipe:
-    activations = recipe.activations or _default_activations(weights, arch)
-    accumulator = recipe.accumulator or _default_accumulator(activations, weights, arch)
-    interval = recipe.promote_every
-    if accumulator.block_scaled:
+def _resolve(recipe: Recipe, weights: Format, architecture: Architecture) -> Recipe:
+    activations = recipe.activations or _default_activations(weights, architecture)
+    accumulator = recipe.accumulator or _default_accumulator(activations, weights, architecture)
+    scaling, interval = _scaling(activations, weights, accumulator), recipe.promote_every
+    if scaling is Scaling.IN_STEP:
         if reason := _scale_refusal(accumulator, activations, weights):
             raise ValueError(reason)
         if interval and interval % accumulator.products:
             raise ValueError(f"promote_every is {interval}; it must be a multiple of the step, {accumulator.products}")
-    elif widths := [f.block[1] for f in (activations, weights) if f.block and not decodes(activations, weights)]:
-        if interval and interval > min(widths):
+    elif scaling is Scaling.PROMOTED:
+        narrowest = min(_block_widths(activations, weights))
+        if interval and interval > narrowest:
             raise ValueError(
-                f"promote_every is {interval}, but the scale changes every {min(widths)} of K; "
-                f"it must be at most {min(widths)}"
+                f"promote_every is {interval}, but the scale changes every {narrowest} of K; "
+                f"it must be at most {narrowest}"
             )
-        interval = interval or min(widths)
-    elif weights.gguf:
-        interval = interval or SEGMENT
+        interval = interval or narrowest
+    else:
+        interval = interval or _default_interval(activations, weights)
     return Recipe(activations=activations, accumulator=accumulator, promote_every=interval)
 
 
@@ -119,48 +191,56 @@ def _scale_refusal(core: Accumulator, *formats: Format) -> str | None:
     return next(filter(None, reasons), None)
 
 
-def _is_mx(weights: Format) -> bool:
-    return _scale_refusal(ACCUMULATORS["mxf8f6f4"], weights) is None
+def _microscaled_partner(weights: Format) -> Format | None:
+    """The activations that a block-scaled tensor core would pair with these weights; None if none takes them."""
+    if _scale_refusal(ACCUMULATORS["mxf8f6f4"], weights) is None:
+        return resolve_format("mxfp8", "activation")
+    if _scale_refusal(ACCUMULATORS["mxf4"], weights) is None:
+        return resolve_format("nvfp4" if weights.scale == "e4m3" else "mxfp4", "activation")
+    return None
 
 
-def _is_block_scaled(weights: Format) -> bool:
-    """Whether Blackwell's tensor cores apply the format's scales. Then a code times its scale also fits bf16."""
-    return _is_mx(weights) or _scale_refusal(ACCUMULATORS["mxf4"], weights) is None
-
-
-def decodes(activations: Format, weights: Format) -> bool:
-    """Whether the weights' codes are multiplied by their block scales, into bf16, before they meet the activations."""
-    return activations.element == "bf16" and _is_block_scaled(weights)
-
-
-def _default_activations(weights: Format, arch: str) -> Format:
+def _default_activations(weights: Format, architecture: Architecture) -> Format:
     if weights.gguf:
         return Format("fp32")
-    if _is_block_scaled(weights) and arch != "sm_90":
-        name = "mxfp8" if _is_mx(weights) else "nvfp4" if weights.scale == "e4m3" else "mxfp4"
-        return resolve_format(name, "activation")
-    if weights.element in FP8 and weights.block is not None and not _is_block_scaled(weights):
-        global_scale = weights.global_scale and "row"
-        return Format(weights.element, block=(1, weights.block[1]), scale=weights.scale, global_scale=global_scale)
+    if weights.decode_to is not None:
+        return Format(weights.decode_to)
+    if partner := _microscaled_partner(weights):
+        return partner if architecture.block_scaled_core(partner.element, weights.element) else Format("bf16")
+    if weights.element in FP8 and weights.has_scales:
+        block, global_scale = weights.block and (1, weights.block[1]), weights.global_scale and "row"
+        return Format(weights.element, block=block, scale=weights.scale, global_scale=global_scale)
     return Format(weights.element if weights.element in ("fp16", "fp32") else "bf16")
 
 
-def _default_accumulator(activations: Format, weights: Format, arch: str) -> Accumulator:
+def _default_accumulator(activations: Format, weights: Format, architecture: Architecture) -> Accumulator:
     if weights.gguf:
         return FLOAT32_FMA
-    a, b = activations.element_type.name, "bf16" if decodes(activations, weights) else weights.element_type.name
-    core = block_scaled_core(a, b, arch)
+    elements = activations.element_type.name, _weight_element(activations, weights)
+    core = architecture.block_scaled_core(*elements)
     if core and activations.scale == weights.scale and not _scale_refusal(core, activations, weights):
         return core
-    return tensor_core(a, b, arch) or FLOAT32_FMA
+    return architecture.tensor_core(*elements) or FLOAT32_FMA
+
+
+def _default_interval(activations: Format, weights: Format) -> int | None:
+    """Where no block scale cuts the sum."""
+    if weights.gguf:
+        return SEGMENT
+    scaled = activations.global_scale or weights.global_scale
+    return _FP8_PROMOTION if scaled and {activations.element, weights.element} <= FP8 else None
+
+
+def decodes(activations: Format, weights: Format) -> bool:
+    return _decodes_to_bf16(activations, weights)
 
 
 def _in_full(recipe: Recipe, weights: Format) -> str:
-    return f"weights {weights}{', decoded to bf16' * decodes(recipe.activations, weights)}; {recipe}"
+    return f"weights {weights}{', decoded to bf16' * gemm_arithmetic(weights, recipe).decodes_to_bf16}; {recipe}"
 
 
 def _in_brief(recipe: Recipe, weights: Format) -> str:
-    decoded = ", weights decoded to it" * decodes(recipe.activations, weights)
+    decoded = ", weights decoded to it" * gemm_arithmetic(weights, recipe).decodes_to_bf16
     sums = "float32 FMAs" if recipe.accumulator == FLOAT32_FMA else recipe.accumulator
     promotion = f", promoted every {recipe.promote_every}" if recipe.promote_every else ""
     return f"activations {recipe.activations}{decoded}; sums by {sums}{promotion}"
@@ -178,7 +258,4 @@ def describe(recipes: Recipes, formats: Sequence[Format], *, brief: bool = False
 
 
 def result_dtype(weight_format: Format) -> np.dtype:
-    """The type that a GEMM's sum is rounded to."""
-    if weight_format.gguf:
-        return np.dtype(np.float32)
-    return resolve_format("fp16" if weight_format.element == "fp16" else "bf16").dtype
+    return weight_format.result_dtype

@@ -5,8 +5,9 @@ from numbers import Real
 
 import numpy as np
 
-from emulate.accumulators import FLOAT32_FMA, tensor_core
+from emulate.accumulators import FLOAT32_FMA
 from emulate.activations.elementary import exp, sigmoid
+from emulate.architectures import DEFAULT_ARCH, architecture_named
 from emulate.checks import flag, integer, one_of
 from emulate.formats.elements import element_named, element_of
 from emulate.sums.gemm import Operand, cuts_of, multiply
@@ -63,14 +64,16 @@ class Routing:
 
 
 @np.errstate(all="ignore")
-def router_logits(x: np.ndarray, weight: np.ndarray, arch: str = "sm_90", bias: np.ndarray | None = None) -> np.ndarray:
+def router_logits(
+    x: np.ndarray, weight: np.ndarray, arch: str = DEFAULT_ARCH, bias: np.ndarray | None = None
+) -> np.ndarray:
     """float32 [T, E] from tokens [T, H], the router's weight [E, H] and its float32 bias [E]."""
     if bias is not None:
         return router_logits(x, weight, arch) + bias
     logits = np.zeros((len(x), len(weight)), np.float32)
     if x.dtype == weight.dtype and x.itemsize == 2:
         element = element_of(x, "x")
-        core = tensor_core(element.name, element.name, arch)
+        core = architecture_named(arch).tensor_core(element.name, element.name)
         assert core is not None
         multiply([(Operand(x, element), Operand(weight, element), logits)], core, cuts_of(x.shape[1], [ROUTER_SEGMENT]))
         return logits
@@ -107,7 +110,7 @@ def route(
     return ids.astype(np.int32), weights * np.float32(routing.scale)
 
 
-def shared_weights(x: np.ndarray, gate: np.ndarray, arch: str = "sm_90") -> np.ndarray:
+def shared_weights(x: np.ndarray, gate: np.ndarray, arch: str = DEFAULT_ARCH) -> np.ndarray:
     """float32 [T]: how much of the shared expert each token gets. Its gate [1, H] is as one more row of the router."""
     return sigmoid(router_logits(x, gate, arch))[:, 0]
 

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from emulate.formats import Format, quantizers, resolve_format, stored_forms
@@ -37,6 +38,8 @@ class Quantized:
         self, data: Any, scales: Any, format: str | Format, *, role: str = "weight", global_scale: Any = None
     ) -> None:
         format = resolve_format(format, role)
+        if format.zero_point:
+            raise ValueError(f"the format {format} has zero points, which a Quantized cannot hold")
         place, codes = _check_data(data, format)
         shape, factors = format.tensor_shape(codes.shape), None
         if format.block is not None:
@@ -205,7 +208,8 @@ def as_array_in(place: Place, values: np.ndarray) -> Any:
 
 
 def _check_data(data: Any, format: Format) -> Located:
-    if format.packed and isinstance(data, np.ndarray) and data.dtype == format.element_type.dtype:
+    is_fp4 = isinstance(data, np.ndarray) and data.dtype == ml_dtypes.float4_e2m1fn
+    if is_fp4 and format.packed and data.dtype == format.element_type.dtype:  # No other dtype says "not yet packed".
         _check_rank("data", data.shape)
         format.data_shape(data.shape)
         data = quantizers.pack(data)
@@ -228,7 +232,8 @@ def _check_scales(scales: Any, formats: list[Format], shape: tuple[int, ...], be
         if factors.shape in (format.scale_shape(shape), _halved_scale_shape(format, shape)):
             return format, place.keep(factors)
     needed = " or ".join(dict.fromkeys(checks.show(format.scale_shape(shape) or ()) for format in formats))
-    packing = f", since data holds {shape[-1]} columns, two to a byte" if formats[0].packed else ""
+    per_byte = formats[0].codes_per_byte
+    packing = f", since data holds {shape[-1]} columns, {per_byte} to a byte" if per_byte > 1 else ""
     raise ValueError(f"scales has shape {checks.show(factors.shape)}; it must be {needed}{packing}")
 
 

@@ -22,6 +22,7 @@ _DTYPES: dict[str, np.dtype] = {
     "fp32": np.dtype(np.float32),
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_PACKED = {"e2m1"}  # As checkpoints and tensor cores hold them.
 _LONGEST_TABLE, _TABLE_RANGE = 1 << 16, 2.0**32
 # QLoRA's NormalFloat (arXiv 2305.14314).
 NF4 = (
@@ -33,13 +34,15 @@ NF4 = (
 
 @dataclass(frozen=True, eq=False)
 class Element:
-    """A float of sign, exponent and mantissa, or, with no exponent bits, a two's complement integer."""
+    """A float of sign, exponent and mantissa, or, with no exponent bits, an integer: two's complement or unsigned."""
 
     name: str
     exponent_bits: int
     mantissa_bits: int
     has_infinity: bool = False
     has_nan: bool = False
+    signed: bool = True
+    packed_by_default: bool = False
 
     @property
     def is_integer(self) -> bool:
@@ -47,7 +50,7 @@ class Element:
 
     @cached_property
     def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
+        return self.signed + self.exponent_bits + self.mantissa_bits
 
     @cached_property
     def min_exponent(self) -> int:
@@ -57,7 +60,7 @@ class Element:
     @cached_property
     def largest_code(self) -> int:
         reserved = 1 << self.mantissa_bits if self.has_infinity else int(self.has_nan)
-        return (1 << (self.bits - 1)) - 1 - reserved
+        return (1 << (self.bits - self.signed)) - 1 - reserved
 
     @cached_property
     def largest(self) -> float:
@@ -71,7 +74,9 @@ class Element:
     @cached_property
     def dtype(self) -> np.dtype:
         """The dtype of an array of codes. A float that NumPy and ml_dtypes lack is stored as its bits."""
-        return np.dtype(f"i{self.raw_dtype.itemsize}") if self.is_integer else _DTYPES.get(self.name, self.raw_dtype)
+        if self.is_integer and self.signed:
+            return np.dtype(f"i{self.raw_dtype.itemsize}")
+        return _DTYPES.get(self.name, self.raw_dtype)
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """The codes' exact values, in a new dense float32 array."""
@@ -134,7 +139,7 @@ def table_values(values: Sequence[float] | np.ndarray) -> tuple[float, ...]:
 
 @cache
 def element_named(name: str | tuple[float, ...]) -> Element:
-    """Parses "eXmY", "intN", "bf16", "fp16", "fp32" or "nf4", or takes a table's values."""
+    """Parses "eXmY", "intN", "uintN", "bf16", "fp16", "fp32" or "nf4", or takes a table's values."""
     if isinstance(name, tuple):
         return Table("nf4" if name == NF4 else f"a table of {len(name)} values", 8, 23, values=name)
     if name == "nf4":
@@ -145,11 +150,15 @@ def element_named(name: str | tuple[float, ...]) -> Element:
         if not 2 <= int(match[1]) <= 24:
             raise ValueError(f"element {name!r} is impossible: an integer has 2 to 24 bits, so that float32 holds it")
         return Element(name, 0, int(match[1]) - 1)
+    if match := re.fullmatch(r"uint([1-9][0-9]*)", name):
+        if int(match[1]) > 16:
+            raise ValueError(f"element {name!r} is impossible: an unsigned integer has 1 to 16 bits")
+        return Element(name, 0, int(match[1]), signed=False)
     match = re.fullmatch(r"e(0|[1-9][0-9]*)m(0|[1-9][0-9]*)", _FIELDS.get(name, name))
     if not match:
         raise ValueError(
-            f"element {name!r} is unknown: use 'eXmY' (such as 'e4m3'), 'intN', 'bf16', 'fp16', 'fp32', 'nf4' "
-            "or a list of values"
+            f"element {name!r} is unknown: use 'eXmY' (such as 'e4m3'), 'intN', 'uintN', 'bf16', 'fp16', 'fp32', "
+            "'nf4' or a list of values"
         )
     exponent_bits, mantissa_bits = int(match[1]), int(match[2])
     if exponent_bits == 0:
@@ -160,7 +169,14 @@ def element_named(name: str | tuple[float, ...]) -> Element:
         raise ValueError("element 'e8m0' is impossible: it is a scale type, as in scale='e8m0'")
     # As in OCP's formats, types under 8 bits spend no code on special values, and E4M3 spends one on NaN.
     special = exponent_bits + mantissa_bits >= 7 and exponent_bits >= 2 and mantissa_bits >= 1
-    return Element(name, exponent_bits, mantissa_bits, has_infinity=special and name != "e4m3", has_nan=special)
+    return Element(
+        name,
+        exponent_bits,
+        mantissa_bits,
+        has_infinity=special and name != "e4m3",
+        has_nan=special,
+        packed_by_default=name in _PACKED,
+    )
 
 
 def element_of(array: Any, argument: str) -> Element:

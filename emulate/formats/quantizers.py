@@ -1,68 +1,136 @@
 """From floats to a format's codes and scales, and back."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulate.formats import Format
 from emulate.formats.elements import element_named
-from emulate.formats.rounding import NO_NOISE, encode, noise_for
-from emulate.formats.scales import ELEMENTS_AT_ONCE, SMALLEST_SCALE, block_scales, global_scales, scale_values
+from emulate.formats.format import Format
+from emulate.formats.packing import pack, packed_values, unpack
+from emulate.formats.rounding import NO_NOISE, encode, integers_near, noise_for
+from emulate.formats.scales import (
+    ELEMENTS_AT_ONCE,
+    SMALLEST_SCALE,
+    block_scales,
+    block_zero_points,
+    global_scales,
+    scale_values,
+)
+from emulate.integers import ceil_div
 from emulate.jit import run_jobs
 
-__all__ = ["SMALLEST_SCALE", "Encoded", "code_values", "dequantize", "pack", "quantize", "scale_values", "unpack"]
+__all__ = [
+    "SMALLEST_SCALE",
+    "Encoded",
+    "code_values",
+    "decode_to_bf16",
+    "dequantize",
+    "pack",
+    "quantize",
+    "scale_values",
+    "unpack",
+]
+
+_BF16 = element_named("bf16")
 
 
 class Encoded(NamedTuple):
-    """A [..., rows, columns] tensor in a format: its codes and, if the format has them, its scales."""
+    """A [..., rows, columns] tensor in a format: its codes and, if the format has them, its scales and zero points."""
 
     data: np.ndarray
     scales: np.ndarray | None
     format: Format
     global_scale: np.ndarray | None = None  # float32, one for each matrix or each row.
+    zero_points: np.ndarray | None = None  # One code for each scale, never packed.
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.format.tensor_shape(self.data.shape)
 
+    def check_complete(self) -> None:
+        """Raises ValueError if a part is missing, since the codes would stand for other values without it."""
+        format = self.format
+        for name, needed, part in (
+            ("scales", format.block, self.scales),
+            ("global scale", format.global_scale, self.global_scale),
+            ("zero points", format.zero_point, self.zero_points),
+        ):
+            if needed and part is None:
+                raise ValueError(f"a tensor in the format {format} came without its {name}")
+
     def matrix(self, index: Any) -> "Encoded":
         """A view of one matrix."""
-        parts = (self.data, self.scales, self.global_scale)
-        data, scales, global_scale = (None if part is None else part[(*np.index_exp[index], ...)] for part in parts)
-        return Encoded(data, scales, self.format, global_scale)  # type: ignore[arg-type]
+
+        def of(part: Any) -> Any:
+            return None if part is None else part[(*np.index_exp[index], ...)]
+
+        return Encoded(of(self.data), of(self.scales), self.format, of(self.global_scale), of(self.zero_points))
 
     def rows(self, start: int, stop: int) -> "Encoded":
         """A view of some rows of a matrix, from the start of a block on."""
-        format, scales, global_scale = self.format, self.scales, self.global_scale
-        if scales is not None and format.block is not None:
-            scales = scales[start // format.block[0] : -(-stop // format.block[0])]
+        data, scales, format, global_scale, zero_points = self
+        if format.block is not None:
+            blocks = slice(start // format.block[0], ceil_div(stop, format.block[0]))
+            scales, zero_points = (None if part is None else part[blocks] for part in (scales, zero_points))
         if global_scale is not None and format.global_scale == "row":
             global_scale = global_scale[start:stop]
-        return Encoded(self.data[start:stop], scales, format, global_scale)
+        return Encoded(data[start:stop], scales, format, global_scale, zero_points)
+
+    def unscaled_rows(self, start: int, stop: int) -> np.ndarray:
+        """Any rows of a matrix, as codes less their zero points, in a new dense float32 array."""
+        values = code_values(self.data[start:stop], self.format)
+        if self.zero_points is not None:
+            runs, zero_points = _in_runs(values, self._for_each_row(self.zero_points, start, stop), self.format)
+            runs -= zero_points
+        return values
+
+    def row_scales(self, start: int, stop: int) -> np.ndarray:
+        """float32 [rows, blocks]: the block scales of any rows of a matrix."""
+        assert self.scales is not None
+        return scale_values(self._for_each_row(self.scales, start, stop), self.format)
+
+    def _for_each_row(self, per_block: np.ndarray, start: int, stop: int) -> np.ndarray:
+        assert self.format.block is not None
+        return per_block[np.arange(start, stop) // self.format.block[0]]
 
 
-def pack(codes: np.ndarray) -> np.ndarray:
-    """FP4 codes, from one to a byte to two."""
-    nibbles = codes.view(np.uint8)
-    return nibbles[..., 0::2] & 0xF | nibbles[..., 1::2] << 4
-
-
-def unpack(data: np.ndarray) -> np.ndarray:
-    """The inverse of `pack`, as ml_dtypes' FP4."""
-    nibbles = np.stack([data & 0xF, data >> 4], axis=-1)
-    return nibbles.reshape(*data.shape[:-1], 2 * data.shape[-1]).view(element_named("e2m1").dtype)
-
-
-_FP4_PAIRS = element_named("e2m1").decode(unpack(np.arange(256, dtype=np.uint8))).view(np.uint64)
+def _in_runs(values: np.ndarray, per_block: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
+    """A view of dense rows as equal runs within blocks, and each run's number from `per_block` [rows, blocks]."""
+    assert format.block is not None
+    (rows, columns), width = values.shape, format.block[1]
+    run = math.gcd(columns, width)
+    return values.reshape(rows, columns // run, run), per_block.take(np.arange(0, columns, run) // width, 1)[..., None]
 
 
 def code_values(data: np.ndarray, format: Format) -> np.ndarray:
-    """What stored codes mean before any scale, in a new dense float32 array."""
+    """What stored codes mean before any zero point or scale, in a new dense float32 array."""
     if format.block_type:
         return format.block_type.decode(data)
-    return _FP4_PAIRS.take(data, mode="wrap").view(np.float32) if format.packed else format.element_type.decode(data)
+    return packed_values(data, format.element_type) if format.packed else format.element_type.decode(data)
+
+
+@np.errstate(all="ignore")
+def decode_to_bf16(matrix: Encoded, start: int, stop: int) -> np.ndarray:
+    """Rows as (code - zero point) * block scale, rounded once to the nearest bf16, in a float32 array."""
+    format, element = matrix.format, matrix.format.element_type
+    values = matrix.unscaled_rows(start, stop)
+    if format.block is None:
+        return _nearest_bf16(values)
+    runs, scales = _in_runs(values, matrix.row_scales(start, stop), format)
+    smallest_code = 2.0 ** (element.min_exponent - element.mantissa_bits)
+    if format.fits_bf16 and not (np.abs(scales) < 2.0**_BF16.min_exponent / smallest_code).any():
+        runs *= scales  # Nothing needs rounding.
+        return values
+    return _nearest_bf16(runs * scales.astype(np.float64)).reshape(values.shape)
+
+
+def _nearest_bf16(exact: np.ndarray) -> np.ndarray:
+    """A cast from float64 would go through float32, and round twice."""
+    last_place = np.maximum(np.frexp(exact)[1] - 1, _BF16.min_exponent) - _BF16.mantissa_bits
+    return np.ldexp(np.rint(np.ldexp(exact, -last_place)), last_place).astype(np.float32)
 
 
 def quantize(x: np.ndarray, format: Format) -> Encoded:
@@ -73,6 +141,7 @@ def quantize(x: np.ndarray, format: Format) -> Encoded:
         None if scale_shape is None else np.empty(scale_shape, format.scale_dtype),
         format,
         global_scales(x, format) if format.global_scale else None,
+        np.empty(scale_shape or (), format.element_type.dtype) if format.zero_point else None,
     )
     if x.size:
         run_jobs([partial(_quantize_band, x[rows], band) for rows, band in _bands(result)], work=32 * x.size)
@@ -81,10 +150,11 @@ def quantize(x: np.ndarray, format: Format) -> Encoded:
 
 @np.errstate(all="ignore")
 def dequantize(encoded: Encoded, dtype: Any = np.float32) -> np.ndarray:
-    """Each code times its scale, times the global scale. In float64 if that is the dtype, else in float32."""
+    """The values that a tensor stands for. They are computed in float64 if that is the dtype, else in float32."""
+    encoded.check_complete()
     values = np.empty(encoded.shape, dtype)
     for rows, band in _bands(encoded):
-        decoded = code_values(band.data, band.format).astype(
+        decoded = band.unscaled_rows(0, len(band.data)).astype(
             np.float64 if values.itemsize == 8 else np.float32, copy=False
         )
         if band.scales is not None:
@@ -117,9 +187,26 @@ def _quantize_band(x: np.ndarray, target: Encoded) -> None:
         target.data[...] = format.block_type.encode(values)
         return
     noise = noise_for(values, format.seed) if format.rounding == "stochastic" else NO_NOISE
+    global_scale = np.float32(1) if target.global_scale is None else target.global_scale[..., None]
+    zero_points: Any = 0
     if target.scales is not None:
-        global_scale = np.float32(1) if target.global_scale is None else target.global_scale[..., None]
         target.scales[...] = block_scales(values, format, global_scale)
-        values *= _spread(1 / (scale_values(target.scales, format) * global_scale), format, values.shape)
-    codes = encode(values, format.element_type, format.rounding, noise)
-    target.data.view(codes.dtype)[...] = pack(codes) if format.packed else codes
+        inverse_scales = 1 / (scale_values(target.scales, format) * global_scale)
+        if target.zero_points is not None:
+            target.zero_points[...] = block_zero_points(values, format, inverse_scales)
+            zero_points = _spread(target.zero_points, format, values.shape)
+        values *= _spread(inverse_scales, format, values.shape)
+    elif target.global_scale is not None:
+        values *= 1 / global_scale
+    codes = _codes(values, zero_points, format, noise)
+    target.data.view(codes.dtype)[...] = pack(codes, format.element_type.bits) if format.packed else codes
+
+
+def _codes(values: np.ndarray, zero_points: Any, format: Format, noise: np.ndarray) -> np.ndarray:
+    """The bits of the codes for values that have been scaled."""
+    element = format.element_type
+    if element.signed and not format.full_range:
+        return encode(values, element, format.rounding, noise)
+    lowest = -element.largest_code - 1 if element.signed else 0
+    integers = integers_near(values, format.rounding, noise) + zero_points
+    return integers.clip(lowest, element.largest_code).astype(element.raw_dtype)

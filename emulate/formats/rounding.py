@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from emulate.formats import ROUNDINGS
-from emulate.formats.elements import Element, Table
+from emulate.formats.elements import Element, Table, element_named
+from emulate.formats.format import ROUNDINGS
 from emulate.jit import compiled, helper
 
 _NEAREST, _STOCHASTIC = ROUNDINGS.index("nearest"), ROUNDINGS.index("stochastic")
@@ -20,7 +20,7 @@ def noise_for(values: np.ndarray, seed: int) -> np.ndarray:
 
 
 def encode(values: np.ndarray, element: Element, rounding: str, noise: np.ndarray = NO_NOISE) -> np.ndarray:
-    """The bits of each float32 value's code, as unsigned integers."""
+    """The bits of each float32 value's code in a signed type, as unsigned integers."""
     codes = np.empty(values.shape, np.uint32)
     arrays = values.ravel(), noise.ravel(), codes.ravel(), ROUNDINGS.index(rounding)
     if isinstance(element, Table):
@@ -33,6 +33,11 @@ def encode(values: np.ndarray, element: Element, rounding: str, noise: np.ndarra
         special = element.largest_code, element.largest_code + element.has_infinity, max(sign_bit - 1, 0)
         _encode(*arrays, element.mantissa_bits, min_exponent, *special, sign_bit)
     return codes.astype(element.raw_dtype)
+
+
+def integers_near(values: np.ndarray, rounding: str, noise: np.ndarray = NO_NOISE) -> np.ndarray:
+    """float32 values as int32, saturating at 24 bits. NaN becomes 0."""
+    return encode(values, element_named("int24"), rounding, noise).view(np.int32)
 
 
 @compiled

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from emulate.formats import Format
-from emulate.formats.rounding import encode
+from emulate.formats.format import Format
+from emulate.formats.rounding import encode, integers_near
 
 SMALLEST_SCALE = 2.0**-126  # Keeps an all-zero block's scale and its inverse finite.
 SMALLEST_GLOBAL_SCALE = 2.0**-100  # Leaves room below it for a block's own scale.
@@ -39,7 +39,6 @@ def _magnitudes(values: np.ndarray) -> np.ndarray:
 @np.errstate(all="ignore")
 def global_scales(x: np.ndarray, format: Format) -> np.ndarray:
     """One for each matrix of x [..., rows, columns], or each row."""
-    assert format.scale_type is not None
     largest = np.empty(x.shape[:-1], np.uint32)
     height = max(ELEMENTS_AT_ONCE // max(x.shape[-1], 1), 1)
     for matrix, start in product(np.ndindex(x.shape[:-2]), range(0, x.shape[-2], height)):
@@ -47,23 +46,42 @@ def global_scales(x: np.ndarray, format: Format) -> np.ndarray:
         largest[band] = _magnitudes(x[band].astype(np.float32)).max(axis=1, initial=0)
     if format.global_scale == "matrix":
         largest = np.asarray(largest.max(axis=-1, initial=0))
-    ratio = largest.view(np.float32) / np.float32(format.element_type.largest * format.scale_type.largest)
+    largest_scale = format.scale_type.largest if format.scale_type else 1
+    ratio = largest.view(np.float32) / np.float32(format.top_code * largest_scale)
     return np.asarray(np.maximum(ratio, np.float32(SMALLEST_GLOBAL_SCALE)))
 
 
 def block_scales(values: np.ndarray, format: Format, global_scale: Any) -> np.ndarray:
     """The scales of a float32 matrix. `global_scale` is a float32 number or column."""
     assert format.block is not None
-    largest_code, rule = np.float32(format.element_type.largest), format.scale_rule
+    largest_code, rule = np.float32(format.top_code), format.scale_rule
     if callable(rule):
         return _rounded(_by_rule(values, format, rule) / global_scale, format, "nearest")
-    largest = _magnitudes(values)
-    for axis in (1, 0):
-        if format.block[axis] > 1:
-            largest = np.maximum.reduceat(largest, np.arange(0, values.shape[axis], format.block[axis]), axis=axis)
     if rule == "down" and format.scale == "e8m0":  # OCP's rule, which looks only at exponents.
         largest_code = np.ldexp(np.float32(0.5), np.frexp(largest_code)[1])
-    return _rounded(largest.view(np.float32) / (largest_code * global_scale), format, rule)
+    if format.zero_point:  # Halved, since a range can overflow where its ends do not.
+        above, below = _reach_above_zero(values, format.block), _reach_above_zero(-values, format.block)
+        return _rounded((above / 2 + below / 2) / (largest_code / 2), format, rule)
+    return _rounded(_largest_magnitudes(values, format.block) / (largest_code * global_scale), format, rule)
+
+
+def block_zero_points(values: np.ndarray, format: Format, inverse_scales: np.ndarray) -> np.ndarray:
+    """The code that stands for zero in each block of a float32 matrix, so that code 0 is near its least value."""
+    assert format.block is not None
+    steps_below_zero = integers_near(_reach_above_zero(-values, format.block) * inverse_scales, "nearest")
+    return np.minimum(steps_below_zero, format.element_type.largest_code)
+
+
+def _reach_above_zero(values: np.ndarray, block: tuple[int, int]) -> np.ndarray:
+    return _largest_magnitudes(np.maximum(values, 0), block)
+
+
+def _largest_magnitudes(values: np.ndarray, block: tuple[int, int]) -> np.ndarray:
+    largest = _magnitudes(values)
+    for axis in (1, 0):
+        if block[axis] > 1:
+            largest = np.maximum.reduceat(largest, np.arange(0, values.shape[axis], block[axis]), axis=axis)
+    return largest.view(np.float32)
 
 
 def _rounded(ideal: np.ndarray, format: Format, rule: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A twin of each kernel after routing. Arguments are taken as already checked."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +8,10 @@ from emulate.activations import Activation, apply_activation, resolve_activation
 from emulate.activations.elementary import fma
 from emulate.formats import Format
 from emulate.formats.elements import element_named
-from emulate.formats.quantizers import Encoded, code_values, quantize, scale_values
-from emulate.recipe import Recipe, decodes, result_dtype
+from emulate.formats.quantizers import Encoded, decode_to_bf16, quantize
+from emulate.recipe import GemmArithmetic, Recipe, Scaling, gemm_arithmetic
 from emulate.sums.gemm import BlockScales, Operand, cuts_of, multiply
 
-_SAFE_SCALE = 2.0**-110  # Any code times a scale above this is exact in bf16.
 _ELEMENTS_AT_ONCE = 1 << 14  # Keeps an elementwise stage's temporaries in the CPU's cache.
 
 
@@ -52,30 +50,32 @@ def gather(x: np.ndarray | Encoded, sources: np.ndarray, format: Format) -> Enco
 def grouped_gemm(
     a: Encoded, b: Encoded, offsets: np.ndarray, recipe: Recipe, bias: np.ndarray | None = None
 ) -> np.ndarray:
-    """16-bit [rows, N]: rows offsets[e] to offsets[e + 1] of a, times b[e] transposed, plus bias[e]. Others are zero.
+    """[rows, N]: rows offsets[e] to offsets[e + 1] of a, times b[e] transposed, plus bias[e]. Others are zero.
 
     The recipe must be resolved.
     """
-    (rows, depth), core, decoded = a.shape, recipe.accumulator, decodes(a.format, b.format)
-    intervals = [] if core.block_scaled or decoded else [f.block[1] for f in (a.format, b.format) if f.block]
-    intervals += [recipe.promote_every] if recipe.promote_every else []
-    cuts = cuts_of(depth, intervals)
-    span = core.scale_span if core.block_scaled else None
+    gemm = gemm_arithmetic(b.format, recipe)
+    if a.format != gemm.activations:
+        raise ValueError(f"a is quantised as {a.format.describe()}; it must be {gemm.activations.describe()}")
+    a.check_complete()
+    b.check_complete()
+    (rows, depth), decoded = a.shape, gemm.decodes_to_bf16
+    cuts = cuts_of(depth, gemm.intervals)
     totals = np.zeros((rows, b.shape[1]), np.float32)
     # Offsets that fall or leave the rows are clamped, so that no row is in two groups.
     edges = np.maximum.accumulate(np.clip(offsets, 0, rows)).tolist()
     groups = {expert: slice(*edges[expert : expert + 2]) for expert in np.flatnonzero(np.diff(edges))}
     products = [
-        (_Matrix(a, group.start, cuts, span), _Matrix(b.matrix(expert), 0, cuts, span, decoded), totals[group])
+        (_Matrix(a, group.start, cuts, gemm), _Matrix(b.matrix(expert), 0, cuts, gemm, decoded), totals[group])
         for expert, group in groups.items()
     ]
-    multiply(products, core, cuts if intervals else None)
-    if not (a.global_scale is None and b.global_scale is None and bias is None):
+    multiply(products, gemm.accumulator, cuts if gemm.intervals else None)
+    if gemm.global_scales or bias is not None:
         for expert, group in groups.items():
             a_scale = np.float32(1) if a.global_scale is None else a.global_scale[group, None]
             b_scale = np.float32(1) if b.global_scale is None else b.global_scale[expert]
             totals[group] = fma(totals[group], a_scale * b_scale, -0.0 if bias is None else bias[expert])
-    return totals.astype(result_dtype(b.format))
+    return totals.astype(gemm.result_dtype)
 
 
 class _Matrix(NamedTuple):
@@ -84,32 +84,27 @@ class _Matrix(NamedTuple):
     matrix: Encoded
     first: int
     cuts: np.ndarray
-    span: int | None  # How much of K shares a scale in a block-scaled step.
+    gemm: GemmArithmetic
     decoded: bool = False
 
     @property
     def depth(self) -> int:
         return self.matrix.shape[1]
 
-    @np.errstate(all="ignore")
     def rows(self, rows: slice) -> Operand:
-        format, start, stop = self.matrix.format, self.first + rows.start, self.first + rows.stop
-        values = code_values(self.matrix.data[start:stop], format)
-        if self.matrix.scales is None or format.block is None:
+        matrix, format = self.matrix, self.matrix.format
+        start, stop = self.first + rows.start, self.first + rows.stop
+        if self.decoded:
+            return Operand(decode_to_bf16(matrix, start, stop), element_named("bf16"))
+        values = matrix.unscaled_rows(start, stop)
+        if format.block is None:
             return Operand(values, format.element_type)
-        height, width = format.block
-        scales = scale_values(self.matrix.scales[np.arange(start, stop) // height], format)
-        if self.span:
+        scales, width = matrix.row_scales(start, stop), format.block[1]
+        if self.gemm.scaling is Scaling.IN_STEP:
+            spans = np.arange(0, self.depth, self.gemm.accumulator.scale_span)
             least = -127 if format.scale_type is None else format.scale_type.min_exponent
-            blocks = BlockScales(scales.take(np.arange(0, self.depth, self.span) // width, axis=1), least)
-            return Operand(values, format.element_type, None, blocks)
-        if not self.decoded:
-            return Operand(values, format.element_type, scales.take(self.cuts[:-1] // width, axis=1))
-        run, bf16 = math.gcd(self.depth, width), element_named("bf16")
-        values.reshape(len(values), -1, run)[...] *= scales.take(np.arange(0, self.depth, run) // width, axis=1)[
-            ..., None
-        ]
-        return Operand(values.astype(bf16.dtype) if (np.abs(scales) < _SAFE_SCALE).any() else values, bf16)
+            return Operand(values, format.element_type, None, BlockScales(scales.take(spans // width, axis=1), least))
+        return Operand(values, format.element_type, scales.take(self.cuts[:-1] // width, axis=1))
 
 
 @np.errstate(all="ignore")

@@ -13,12 +13,14 @@ from emulate.formats import Format
 from emulate.formats.elements import Element, Table, element_of
 from emulate.formats.quantizers import Encoded
 from emulate.formats.scales import SMALLEST_GLOBAL_SCALE, SMALLEST_SCALE, smallest_scale
+from emulate.integers import ceil_div
 from emulate.layer.experts import NO_BIASES, Biases, Network, SharedExpert
-from emulate.recipe import Recipe, Recipes, decodes, each_gemm, result_dtype
+from emulate.recipe import Recipe, Recipes, Scaling, each_gemm, gemm_arithmetic
 from emulate.reference import oracle
 
 _FLOAT32_UNIT = 2.0**-24
 _FLOAT32_TINY = 2.0**-149
+_BF16_UNIT = 2.0**-8
 _SILU_SLOPE = 1.1  # The largest slope of x * sigmoid(x).
 _SILU_RELATIVE = 2.0**-19  # The polynomial, the reciprocal and two products.
 _SILU_FLOOR = 1.5e-36  # 87 * exp(-87): what the clamp leaves of a very negative gate.
@@ -45,8 +47,11 @@ def _scale_step(size: np.ndarray, format: Format) -> Any:
 
 
 def _largest_scales(size: np.ndarray, format: Format) -> np.ndarray:
-    if format.block is None:
+    if not format.has_scales:
         return np.ones_like(size)
+    if format.block is None:
+        ratio = size.max(axis=1, keepdims=True) / format.element_type.largest
+        return np.broadcast_to(np.maximum(ratio * 1.001, SMALLEST_GLOBAL_SCALE), size.shape)
     if callable(format.scale_rule):
         raise ValueError("there is no error bound for activations whose scales come from a function")
     block_of_column = np.arange(size.shape[1]) // format.block[1]
@@ -73,40 +78,45 @@ def quantize_bound(size: np.ndarray, format: Format) -> np.ndarray:
     saturation = np.maximum(size - element.largest * scales, 0)
     if isinstance(element, Table):  # One of its ends may fall short of the other.
         saturation = saturation + (element.largest - min(-min(element.values), max(element.values))) * scales
+    if format.full_range:  # The largest magnitude is scaled to half a step beyond the highest code.
+        saturation = saturation + np.minimum(scales / 2, size)
     rounding = np.maximum(_rounding(size, element, scales, format.rounding), _clipping(size, format))
     return rounding + 4 * _FLOAT32_UNIT * size + _FLOAT32_TINY + saturation
 
 
 def _largest_code(format: Format) -> float:
     """The largest magnitude that the last scale to be applied multiplies."""
-    return format.element_type.largest * (format.scale_type.largest if format.global_scale and format.scale_type else 1)
+    largest = format.element_type.largest + format.element_type.is_integer  # Two's complement reaches one further.
+    return largest * (format.scale_type.largest if format.global_scale and format.scale_type else 1)
 
 
 def gemm_bound(size: np.ndarray, scales: np.ndarray, b: Encoded, recipe: Recipe) -> np.ndarray:
     """What summing adds to a @ b.T, where a's magnitudes and scales are at most those given."""
-    accumulator, a_element, b_element = recipe.accumulator, recipe.activations.element_type, b.format.element_type
+    gemm = gemm_arithmetic(b.format, recipe)
+    accumulator, a_element, b_element = gemm.accumulator, gemm.activations.element_type, gemm.weights.element_type
     depth, b_size, b_scales = size.shape[1], np.abs(oracle.dequantize(b)), np.abs(oracle.scale_of_each(b))
+    b_global = 1 if b.global_scale is None else np.abs(b.global_scale).max().astype(np.float64)
     # A subnormal operand is aligned as if it were the smallest normal one.
     a_nominal = np.maximum(size, scales * 2.0**a_element.min_exponent)
     nominal = a_nominal @ np.maximum(b_size, b_scales * 2.0**b_element.min_exponent).T
 
     cut = 0 if accumulator.alignment_bits is None else (accumulator.products + 1) * 2.0**-accumulator.alignment_bits
     per_step = cut + 2.0**-accumulator.fraction_bits
-    steps = -(-min(recipe.promote_every or depth, depth) // accumulator.products) * (3 if accumulator.via_fp16 else 1)
-    intervals = (recipe.promote_every, *(format.block[1] for format in (recipe.activations, b.format) if format.block))
-    promotions = sum(depth // interval + 2 for interval in intervals if interval)
-    relative = (1 + per_step) ** steps * (1 + _FLOAT32_UNIT) ** promotions - 1
+    steps = ceil_div(min(gemm.promote_every or depth, depth), accumulator.products) * (3 if accumulator.via_fp16 else 1)
+    promotions = sum(depth // interval + 2 for interval in gemm.intervals) + 2 * gemm.global_scales
+    decoding = _BF16_UNIT if gemm.decodes_to_bf16 and not gemm.weights.fits_bf16 else 0
+    relative = (1 + per_step) ** steps * (1 + _FLOAT32_UNIT) ** promotions * (1 + decoding) - 1
 
     lost_in_a_step = cut * 2.0**accumulator.floor + 2.0 ** (accumulator.min_exponent - accumulator.fraction_bits)
     underflow = lost_in_a_step * scales.max(axis=1)[:, None] * b_scales.max(axis=1) * (1 + relative)
     if promotions:  # The product of two scales can underflow too.
-        a_code = _largest_code(recipe.activations) if recipe.activations.block else size.max(axis=1)[:, None]
-        b_code = _largest_code(b.format) if b.format.block else b_size.max(axis=1)
+        a_code = _largest_code(gemm.activations) if gemm.activations.has_scales else size.max(axis=1)[:, None]
+        b_code = _largest_code(gemm.weights) if gemm.weights.has_scales else b_size.max(axis=1)
         underflow = underflow + _FLOAT32_TINY * (1 + a_code * b_code)
-    if decodes(recipe.activations, b.format):  # So can a decoded weight.
-        underflow = underflow + 2.0**-132 * size.max(axis=1)[:, None]
-    if accumulator.block_scaled or decodes(recipe.activations, b.format):  # Their steps see no global scale.
-        underflow = underflow + lost_in_a_step * (1 + 2**9 * scales.max(axis=1)[:, None]) * (1 + 2**9 * b_scales.max())
+    if gemm.decodes_to_bf16:  # So can a decoded weight.
+        underflow = underflow + 2.0**-132 * size.max(axis=1)[:, None] * max(b_global, 1)
+    if gemm.decodes_to_bf16 or gemm.scaling is Scaling.IN_STEP:  # Their steps see no global scale.
+        underflow = underflow + lost_in_a_step * (1 + 2**9 * scales.max(axis=1)[:, None]) * (1 + b_global)
     return relative * nominal + depth * underflow
 
 
@@ -179,7 +189,7 @@ def _weighted_sums(
         carried = 2 * np.sqrt(error**2 @ values**2) if independent else error @ np.abs(values)
         error = carried + gemm_bound(np.abs(a) + error, scales, b, recipe)
         error = error + _FLOAT32_UNIT * (np.abs(exact) + error)
-        return exact, error + _rounding(np.abs(exact) + error, _element(result_dtype(b.format)))
+        return exact, error + _rounding(np.abs(exact) + error, _element(gemm_arithmetic(b.format, recipe).result_dtype))
 
     values, activation = oracle.dequantize(x), resolve_activation(network.activation)
     x_scales = np.broadcast_to(np.abs(oracle.scale_of_each(x)), values.shape) if isinstance(x, Encoded) else None

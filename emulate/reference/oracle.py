@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from emulate.activations import Activation, Untraced, resolve_activation
-from emulate.formats.elements import Element, Table, element_named
+from emulate.formats.elements import Element, Table
 from emulate.formats.quantizers import Encoded
 from emulate.layer.experts import NO_BIASES, Biases, Network, SharedExpert
 from emulate.routing import RENORMALIZE_EPSILON, Routing
@@ -32,31 +32,51 @@ def dequantize(tensor: np.ndarray | Encoded) -> np.ndarray:
         return tensor.astype(np.float64)
     if tensor.format.block_type:  # Its values are float32 by definition.
         return tensor.format.block_type.decode(tensor.data).astype(np.float64)
-    if tensor.format.packed:
-        values, nibbles = np.empty(tensor.shape), _from_bits(np.arange(16), element_named("e2m1"))
-        values[..., 0::2], values[..., 1::2] = nibbles[tensor.data % 16], nibbles[tensor.data // 16]
-    else:
-        values = _values(tensor.data, tensor.format.element_type)
+    tensor.check_complete()
+    element = tensor.format.element_type
+    values = _packed_values(tensor.data, element) if tensor.format.packed else _values(tensor.data, element)
+    if tensor.zero_points is not None:
+        values -= _for_each_element(tensor.zero_points, tensor)
     return values * scale_of_each(tensor)
 
 
 def scale_of_each(tensor: Encoded) -> np.ndarray:
     """All that each element's code is multiplied by, broadcastable to the tensor."""
-    data, scales, format, global_scale = tensor
-    if scales is None or format.block is None:
-        return np.ones((1,) * data.ndim)
-    kind = format.scale_type
-    factors = scales.view(format.scale_dtype).astype(np.float64) if kind is None else _values(scales, kind)
+    data, scales, format, global_scale, _ = tensor
+    factors = np.ones((1,) * data.ndim)
+    if scales is not None:
+        kind = format.scale_type
+        factors = scales.view(format.scale_dtype).astype(np.float64) if kind is None else _values(scales, kind)
     if global_scale is not None:
         factors = factors * global_scale.reshape(global_scale.shape + (1,) * (data.ndim - global_scale.ndim))
-    rows, columns = (np.arange(size) // side for size, side in zip(tensor.shape[-2:], format.block, strict=True))
-    return factors.take(columns, axis=-1).take(rows, axis=-2)
+    return factors if scales is None else _for_each_element(factors, tensor)
+
+
+def _for_each_element(per_block: np.ndarray, tensor: Encoded) -> np.ndarray:
+    assert tensor.format.block is not None
+    rows, columns = (np.arange(size) // side for size, side in zip(tensor.shape[-2:], tensor.format.block, strict=True))
+    return per_block.take(columns, axis=-1).take(rows, axis=-2)
+
+
+def _packed_values(data: np.ndarray, element: Element) -> np.ndarray:
+    base, count = 2**element.bits, 8 // element.bits
+    digits = np.arange(base)
+    if element.is_integer:
+        meanings = np.where(digits > element.largest, digits - base, digits)
+    else:
+        meanings = _values(digits, element) if isinstance(element, Table) else _from_bits(digits, element)
+    values = np.empty((*data.shape[:-1], data.shape[-1] * count))
+    for place in range(count):
+        values[..., place::count] = meanings[data // base**place % base]
+    return values
 
 
 def _values(codes: np.ndarray, element: Element) -> np.ndarray:
     if isinstance(element, Table):
         return np.append(element.values, np.nan).take(codes, mode="clip")
-    return _from_bits(codes, element) if element.dtype.kind == "u" else codes.view(element.dtype).astype(np.float64)
+    if element.dtype.kind == "u" and not element.is_integer:
+        return _from_bits(codes, element)
+    return codes.view(element.dtype).astype(np.float64)
 
 
 def _from_bits(codes: np.ndarray, element: Element) -> np.ndarray:

@@ -66,7 +66,7 @@ class EmulatedBackend:
         return None
 
     def quantize_refusal(self, format: Format) -> str | None:
-        return None
+        return f"the format {format} has zero points, which a Quantized cannot hold" if format.zero_point else None
 
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
         return _as_tensors(quantizers.quantize(host_array(x), format))

@@ -111,7 +111,7 @@ def test_fp4_has_the_layout_of_checkpoints():
     assert q.dequantize()[0, :4].tolist() == [1, 2, 12, -12]
     assert_same_bits(numoe.quantize(q.dequantize(), "mxfp4", backend="emulate"), q)
     assert_same_bits(numoe.Quantized(np.tile([0.5, 1, 6, -6], (1, 8)).astype(E2M1), scales, "mxfp4"), q)
-    with pytest.raises(ValueError, match=r"must be \[1, 2\], since data holds 64 columns, two to a byte"):
+    with pytest.raises(ValueError, match=r"must be \[1, 2\], since data holds 64 columns, 2 to a byte"):
         numoe.Quantized(unpack(data).view(np.uint8), scales, "mxfp4")
     with pytest.raises(ValueError, match="must be even"):
         numoe.quantize(np.ones((2, 33), F32), "mxfp4", backend="emulate")
