@@ -8,9 +8,9 @@ from typing import Any
 from emulate.checks import integer, one_of
 from emulate.formats import resolve_formats
 from numoe.arrays import checks
-from numoe.checkpoints.block import Block
-from numoe.checkpoints.dialects import check_quantization
-from numoe.checkpoints.families import FAMILIES
+from numoe.checkpoints.block import MoEBlock
+from numoe.checkpoints.declarations import Declarations
+from numoe.checkpoints.families import FAMILIES, check_activation
 from numoe.checkpoints.files import Checkpoint, Config
 from numoe.experts import Formats
 from numoe.layer import MoELayer
@@ -31,7 +31,7 @@ def read_layer(
     layer = integer("layer", layer, 0)
     formats = [None] * 3 if format is None else resolve_formats(format)
     if path := _gguf_path(source):
-        from numoe.checkpoints.gguf import read_gguf_layer
+        from numoe.checkpoints.gguf_layer import read_gguf_layer  # Its package is slow to import.
 
         return read_gguf_layer(path, layer, formats, choose)
     checkpoint = Checkpoint(source)
@@ -40,8 +40,8 @@ def read_layer(
     family = FAMILIES[config["model_type"]]
     if isinstance(config.get("text_config"), dict):
         config = Config(config | config["text_config"])
-    one_of("hidden_act in config.json", config.get("hidden_act", "silu"), ("silu", "swish"))
-    check_quantization(config)
+    check_activation(config, family)
+    declarations = Declarations(checkpoint, config)
     if layer >= (layers := config.size("num_hidden_layers")):
         raise ValueError(f"layer is {layer}, but {checkpoint.name} has only layers 0 to {layers - 1}")
     routing, count = family.routing(config), config.size(*family.experts)
@@ -51,7 +51,7 @@ def read_layer(
     checks.check_width("config.json", family.width, width)
 
     # Every name, dtype and shape is checked before any weights are downloaded.
-    block = Block(checkpoint, family, layer, layers)
+    block = MoEBlock(checkpoint, declarations, family, layer, layers)
     arrays = {"router_weight": block.floats(block.router, count, hidden)}
     for argument, shape in [("router_bias", [count]), ("selection_bias", [count]), ("shared_gate", [1, hidden])]:
         if name := getattr(family, argument):

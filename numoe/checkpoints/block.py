@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulate.formats import Format, quantizers
+from emulate.architectures import DEFAULT_ARCH
+from emulate.formats import Format
 from emulate.formats.quantizers import Encoded
+from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
+from numoe.checkpoints.declarations import Declarations
 from numoe.checkpoints.dialects import StoredMatrix, dialect_of, find_matrix
 from numoe.checkpoints.families import MODEL_PREFIXES, PROJECTIONS, Family
 from numoe.checkpoints.files import FLOATS, Checkpoint, Stored
+from numoe.checkpoints.stack import Stack
 from numoe.experts import Experts
-from numoe.quantized import Quantized
 
 # Calibrated scales for activations. numoe takes those from each token instead.
 _UNUSED = ("input_scale", "input_global_scale", "activation_scale")
+_WEIGHT_ONLY = Recipe(activations="bf16")
 
 
 class StoredExperts(NamedTuple):
@@ -38,7 +42,16 @@ class StoredExperts(NamedTuple):
         if self.biases:
             fused, down = map(checkpoint.read, self.biases)
             biases = {"gate_bias": fused[:, 0::2], "up_bias": fused[:, 1::2], "down_bias": down}
-        return Experts(*(stack.quantized() for stack in stacks), activation=activation, **biases)
+        matrices = [stack.quantized() for stack in stacks]
+        recipe = self._recipe([matrix.format for matrix in matrices])
+        return Experts(*matrices, activation=activation, recipe=recipe, **biases)
+
+    def _recipe(self, formats: list[Format]) -> Recipe | None:
+        """What the checkpoint declares holds for its own formats, and for others that can be decoded to bf16."""
+        declared = {matrix.format for expert in self.matrices for matrix in expert if matrix.needs_bf16_activations}
+        if declared and (declared.intersection(formats) or all(map(_decodes_to_bf16, formats))):
+            return _WEIGHT_ONLY
+        return None
 
     def _parts(self, expert: list[StoredMatrix], checkpoint: Checkpoint) -> Iterator[Encoded]:
         """Gate, up and down, each read only when it is asked for."""
@@ -50,11 +63,13 @@ class StoredExperts(NamedTuple):
         yield down.read(checkpoint)
 
 
-class Block:
+class MoEBlock:
     """Keeps track of the names that it is asked for, so that a tensor which nobody expects is noticed."""
 
-    def __init__(self, checkpoint: Checkpoint, family: Family, layer: int, layers: int) -> None:
-        self._checkpoint, self._family = checkpoint, family
+    def __init__(
+        self, checkpoint: Checkpoint, declarations: Declarations, family: Family, layer: int, layers: int
+    ) -> None:
+        self._checkpoint, self._declarations, self._family = checkpoint, declarations, family
         if (found := self._locate(layer)) is None:
             raise self._no_router(layer, layers)
         self._prefix, self.router = found
@@ -128,34 +143,11 @@ class Block:
         return list(map(self._matrix, names, [(width, hidden), (width, hidden), (hidden, width)]))
 
     def _matrix(self, name: str, shape: tuple[int, ...], **options: bool) -> StoredMatrix:
-        return find_matrix(self._checkpoint, self._prefix + name, shape, **options)
+        return find_matrix(self._checkpoint, self._declarations, self._prefix + name, shape, **options)
 
 
-class Stack:
-    """One projection of all the experts, in `format` or else as stored. Filling it takes little more memory."""
-
-    def __init__(self, count: int, format: Format | None) -> None:
-        self._count, self._format, self._converts = count, format, format is not None
-        self._arrays: list[Any] = []
-
-    def put(self, index: int, matrix: Encoded) -> None:
-        self._format = self._format or matrix.format
-        if matrix.format != self._format:
-            if not self._converts:
-                raise ValueError(f"the experts are stored as both {self._format} and {matrix.format}; give a format")
-            values = matrix.data if matrix.scales is None else quantizers.dequantize(matrix)
-            matrix = quantizers.quantize(values, self._format)
-        arrays = [matrix.data, matrix.scales, matrix.global_scale]
-        if not self._arrays:
-            self._arrays = [None if a is None else np.empty((self._count, *a.shape), a.dtype) for a in arrays]
-        for stack, array in zip(self._arrays, arrays, strict=True):
-            if array is not None:
-                stack[index] = array
-
-    def quantized(self) -> Quantized:
-        data, scales, global_scale = self._arrays
-        assert self._format is not None
-        return Quantized(data, scales, self._format, global_scale=global_scale)
+def _decodes_to_bf16(format: Format) -> bool:
+    return gemm_arithmetic(format, resolve_recipe(_WEIGHT_ONLY, format, DEFAULT_ARCH)).decodes_to_bf16
 
 
 def _halves(fused: Encoded, interleaved: bool) -> list[Encoded]:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emulate.checks import one_of
 from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import Encoded
-from numoe.checkpoints.files import FLOATS, Checkpoint, Config, Stored
+from emulate.integers import ceil_div
+from numoe.checkpoints.declarations import Declarations
+from numoe.checkpoints.files import FLOATS, Checkpoint, Stored, dtype_name
 
-_QUANT_METHODS = ("fp8", "modelopt", "compressed-tensors", "mxfp4")
 _PLAIN = dict(zip(FLOATS, map(Format, ("bf16", "fp16", "fp32")), strict=True))
 
 
@@ -21,9 +21,10 @@ class Dialect(NamedTuple):
     grouped: bool = False  # Whether each block of codes has an axis of its own.
 
 
+_MODELOPT = Dialect("nvfp4", ("", "_scale", "_scale_2"))
 # The first whose tensors are all there counts.
 _DIALECTS = (
-    Dialect("nvfp4", ("", "_scale", "_scale_2")),  # ModelOpt
+    _MODELOPT,
     Dialect("nvfp4", ("_packed", "_scale", "_global_scale"), divides=True),  # compressed-tensors
     Dialect("mxfp4", ("_packed", "_scale")),  # compressed-tensors
     Dialect("mxfp4", ("_blocks", "_scales"), grouped=True),  # gpt-oss
@@ -31,24 +32,6 @@ _DIALECTS = (
     Dialect("fp8_block", ("", "_scale")),  # compressed-tensors
     Dialect(None, ("",)),
 )
-_DTYPES = {  # Of the codes and the scales.
-    "fp8_block": (("F8_E4M3",), (*FLOATS, "F8_E8M0")),
-    "nvfp4": (("U8",), ("F8_E4M3",)),
-    "mxfp4": (("U8",), ("U8", "F8_E8M0")),
-}
-
-
-def check_quantization(config: Config) -> None:
-    quantization = config.get("quantization_config") or {"quant_method": "fp8"}
-    if not isinstance(quantization, dict):
-        raise ValueError(f"quantization_config in config.json is {quantization!r}; it must be an object")
-    # Some of ModelOpt's exports give only the algorithm.
-    method = quantization.get("quant_method", "modelopt" if "quant_algo" in quantization else None)
-    one_of("quant_method in config.json", method, _QUANT_METHODS)
-    if quantization.get("transform_config"):
-        raise ValueError("config.json has a transform_config; numoe does not rotate activations")
-    if (block := quantization.get("weight_block_size")) not in (None, [128, 128]):
-        raise ValueError(f"weight_block_size in config.json is {block}; it must be [128, 128]")
 
 
 def dialect_of(name: str, names: Collection[str]) -> Dialect | None:
@@ -62,6 +45,7 @@ class StoredMatrix(NamedTuple):
     dialect: Dialect
     tensors: tuple[Stored, ...]  # As the dialect's suffixes.
     transposed: bool = False
+    needs_bf16_activations: bool = False
 
     def part(self, expert: int) -> "StoredMatrix":
         return self._replace(tensors=tuple(tensor.part(expert) for tensor in self.tensors))
@@ -79,7 +63,13 @@ class StoredMatrix(NamedTuple):
 
 
 def find_matrix(
-    checkpoint: Checkpoint, name: str, shape: tuple[int, ...], *, halves: bool = False, transposed: bool = False
+    checkpoint: Checkpoint,
+    declarations: Declarations,
+    name: str,
+    shape: tuple[int, ...],
+    *,
+    halves: bool = False,
+    transposed: bool = False,
 ) -> StoredMatrix:
     """`halves` says that it is gate and up together, and `transposed` that it is [in, out] unless quantised."""
     dialect = dialect_of(name, checkpoint.files) or _DIALECTS[-1]
@@ -89,16 +79,40 @@ def find_matrix(
         codes.checked(FLOATS, (*stack, columns, rows) if transposed else shape)
         return StoredMatrix(_PLAIN[codes.dtype], dialect, tensors, transposed)
 
-    format, (code_dtypes, scale_dtypes) = resolve_format(dialect.format), _DTYPES[dialect.format]
+    declared = declarations.of(name, resolve_format(dialect.format), by_modelopt=dialect is _MODELOPT)
+    format = declared.format
     blocks = format.scale_shape(shape) or ()
     if halves:  # No block may straddle gate and up.
         blocks = (*stack, 2 * (format.scale_shape((rows // 2, columns)) or ())[0], blocks[-1])
-    codes.checked(code_dtypes, (*blocks, 16) if dialect.grouped else format.data_shape(shape))
+    codes.checked((dtype_name(format.dtype),), (*blocks, 16) if dialect.grouped else format.data_shape(shape))
     try:
         # Where transformers saves experts apart, it drops the axes of length one.
-        scales[0].checked(scale_dtypes, blocks, tuple(length for length in blocks if length > 1))
+        scales[0].checked(_scale_dtypes(format), blocks, tuple(length for length in blocks if length > 1))
     except ValueError as error:
         raise ValueError(f"{error}: those of {format.describe()}, in each of gate, up and down") from None
+    if halves:
+        check_halves_apart(name, format, rows // 2, blocks[-2])
     for outer in scales[1:]:
         outer.checked(FLOATS, *((*stack, *[1] * axes) for axes in range(3)))
-    return StoredMatrix(format, dialect, (codes, scales[0]._replace(shape=blocks), *scales[1:]))
+    tensors = codes, scales[0]._replace(shape=blocks), *scales[1:]
+    return StoredMatrix(format, dialect, tensors, needs_bf16_activations=declared.needs_bf16_activations)
+
+
+def check_halves_apart(name: str, format: Format, width: int, scale_rows: int) -> None:
+    """Refuses a fused gate and up whose scales fit blocks that run on from one half into the other.
+
+    At some widths, blocks that start anew in each half give as many rows, and no checkpoint says which it has.
+    """
+    assert format.block is not None
+    if width % format.block[0] and scale_rows == ceil_div(2 * width, format.block[0]):
+        raise ValueError(
+            f"{name} has {scale_rows} rows of scales for gate and up, each of {width} rows, so a block of "
+            f"{format.block[0]} rows may straddle them; numoe reads such experts only with gate and up stored apart"
+        )
+
+
+def _scale_dtypes(format: Format) -> tuple[str, ...]:
+    """Float32 scales may be stored in any narrower type, and E8M0 ones as bytes."""
+    if format.scale == "float32":
+        return (*FLOATS, "F8_E8M0")
+    return ("U8", "F8_E8M0") if format.scale == "e8m0" else (dtype_name(format.scale_dtype),)

@@ -32,6 +32,16 @@ class Family:
     # Gate and up alternate, gate first; each projection has a bias; unquantised ones are [in, out].
     interleaved: bool = False
     activation: str = "silu"
+    swiglu_alpha: float | None = None  # What that activation has for these two keys of the config.
+    swiglu_limit: float | None = None
+
+
+def check_activation(config: Config, family: Family) -> None:
+    for key in ("hidden_act", "hidden_activation"):
+        one_of(f"{key} in config.json", config.get(key, "silu"), ("silu", "swish"))
+    for key, value in (("swiglu_alpha", family.swiglu_alpha), ("swiglu_limit", family.swiglu_limit)):
+        if config.get(key, value) != value:
+            raise ValueError(f"{key} in config.json is {config[key]!r}; it must be {value or 'absent'}")
 
 
 def _top_k(config: Config) -> int:
@@ -49,6 +59,7 @@ def _softmax(config: Config) -> Routing:
 
 def _deepseek(config: Config) -> Routing:
     one_of("scoring_func in config.json", config.get("scoring_func", "sigmoid"), ("sigmoid",))
+    one_of("topk_method in config.json", config.get("topk_method", "noaux_tc"), ("noaux_tc",))
     return Routing(
         _top_k(config),
         scoring="sigmoid",
@@ -57,12 +68,6 @@ def _deepseek(config: Config) -> Routing:
         top_groups=config.size("topk_group"),
         scale=config.need("routed_scaling_factor"),
     )
-
-
-def _gpt_oss(config: Config) -> Routing:
-    if config.get("swiglu_limit", 7) != 7:
-        raise ValueError(f"swiglu_limit in config.json is {config['swiglu_limit']!r}; it must be 7")
-    return _renormalized(config)
 
 
 _DEEPSEEK = Family(
@@ -88,7 +93,13 @@ FAMILIES = {
     "glm4_moe": _DEEPSEEK,
     "glm_moe_dsa": _DEEPSEEK,
     "gpt_oss": Family(
-        _gpt_oss, router=("router.weight",), router_bias="router.bias", interleaved=True, activation="gpt_oss"
+        _renormalized,
+        router=("router.weight",),
+        router_bias="router.bias",
+        interleaved=True,
+        activation="gpt_oss",
+        swiglu_alpha=1.702,
+        swiglu_limit=7,
     ),
     "granitemoe": Family(
         _renormalized,

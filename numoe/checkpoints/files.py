@@ -28,6 +28,10 @@ _DTYPES = {
 }
 
 
+def dtype_name(dtype: np.dtype) -> str:
+    return next(name for name, kind in _DTYPES.items() if kind == dtype)
+
+
 class Config(dict[str, Any]):
     """The contents of config.json."""
 
@@ -77,7 +81,7 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.source = open_source(source)
         self.name = self.source.name
-        self.config = Config(_read_json(self.source.whole(CONFIG)))
+        self.config = Config(read_json(self.source.whole(CONFIG)))
         self._headers: dict[str, dict[str, Stored]] = {}
 
     @cached_property
@@ -92,7 +96,7 @@ class Checkpoint:
                 return dict.fromkeys(self._header(_WEIGHTS), _WEIGHTS)
             except FileNotFoundError as error:
                 raise FileNotFoundError(f"{error}; nor is there a {_INDEX} (pickled weights are never read)") from None
-        files = _read_json(index).get("weight_map")
+        files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
             raise ValueError(f"{index} has no weight_map from tensors to file names")
         for file in set(files.values()):
@@ -121,8 +125,8 @@ class Checkpoint:
                 tensors, size = _parse_header(json.loads(text), file, 8 + length)
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
                 raise self.source.damaged(file, f"its header is damaged: {error}") from None
-            if (path := self.source.on_disk(file)) and path.stat().st_size != size:
-                raise self.source.damaged(file, f"it has {path.stat().st_size} bytes of {size}")
+            if (local := self.source.local(file)) and local.size != size:
+                raise self.source.damaged(file, f"it has {local.size} bytes of {size}")
             self._headers[file] = tensors
         return self._headers[file]
 
@@ -141,7 +145,7 @@ def _parse_header(header: Any, file: str, data_start: int) -> tuple[dict[str, St
     return tensors, data_start + size
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
     except ValueError as error:

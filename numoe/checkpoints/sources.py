@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numoe.checkpoints.local_file import LocalFile
+
 CONFIG = "config.json"
 _BYTES_PER_REQUEST = 64 << 20  # Neighbouring spans share a request up to this size: the hub limits their number.
 _REQUESTS_AT_ONCE = 8
@@ -43,9 +45,15 @@ class Source:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self._folder = name, folder
+        self._local: dict[str, LocalFile] = {}
 
     def on_disk(self, file: str) -> Path | None:
         return self._folder / file if (self._folder / file).is_file() else None
+
+    def local(self, file: str) -> LocalFile | None:
+        if file not in self._local and (path := self.on_disk(file)):
+            self._local[file] = LocalFile(path)
+        return self._local.get(file)
 
     def whole(self, file: str) -> Path:
         if path := self.on_disk(file):
@@ -56,10 +64,12 @@ class Source:
         """Announces what `read` will be asked for."""
 
     def read(self, span: Span) -> np.ndarray:
-        path = self.whole(span.file)
-        if span.start + span.size > path.stat().st_size:
+        local = self.local(span.file)
+        if local is None:
+            raise FileNotFoundError(f"{self.name} has no {span.file}")
+        if span.start + span.size > local.size:
             raise self.damaged(span.file, "it ends too early")
-        return np.fromfile(path, np.uint8, span.size, offset=span.start)
+        return local.read(span.start, span.size)
 
     def damaged(self, file: str, cause: object) -> ValueError:
         return ValueError(f"{self.name}/{file} is cut off or is no safetensors file ({cause}); download it again")
@@ -73,7 +83,7 @@ class Hub(Source):
 
         self.name = name
         with self._explained(CONFIG):
-            self._folder = Path(huggingface_hub.hf_hub_download(name, CONFIG)).parent
+            super().__init__(name, Path(huggingface_hub.hf_hub_download(name, CONFIG)).parent)
         self._commit = self._folder.name
 
     def whole(self, file: str) -> Path:

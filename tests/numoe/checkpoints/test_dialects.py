@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file  # noqa: E402 (transformers b
 
 EXPERT = "model.layers.1.mlp.experts.{}.{}_proj.weight"
 PROJECTIONS = ("gate", "up", "down")
+WEIGHT_ONLY = numoe.Recipe(activations="bf16")
 
 
 def rewrite(folder, encode, quantization_config):
@@ -89,10 +90,16 @@ def test_fused_block_fp8_is_the_same_and_is_requantised_only_on_request(folder, 
 
 
 @pytest.mark.parametrize(
-    ("preset", "stored_as", "format"),
-    [("NVFP4A16", "nvfp4-pack", "nvfp4"), ("MXFP4A16", "mxfp4-pack", "mxfp4"), ("FP8_BLOCK", "float", "fp8_block")],
+    ("preset", "stored_as", "format", "recipe"),
+    [
+        ("NVFP4", "nvfp4-pack", "nvfp4", None),
+        ("NVFP4A16", "nvfp4-pack", "nvfp4", WEIGHT_ONLY),
+        ("MXFP4", "mxfp4-pack", "mxfp4", None),
+        ("MXFP4A16", "mxfp4-pack", "mxfp4", WEIGHT_ONLY),
+        ("FP8_BLOCK", "float", "fp8_block", None),
+    ],
 )
-def test_compressed_tensors(folder, preset, stored_as, format):
+def test_compressed_tensors(folder, preset, stored_as, format, recipe):
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import preset_name_to_scheme, utils
 
@@ -108,14 +115,15 @@ def test_compressed_tensors(folder, preset, stored_as, format):
         state["weight_scale"], _ = utils.calculate_qparams(*ends, scheme.weights, state.get("weight_global_scale"))
         return {name.removeprefix("weight"): part for name, part in compressor.compress(state, scheme).items()}
 
-    tensors = rewrite(folder, encode, {"quant_method": "compressed-tensors", "format": f"{stored_as}-quantized"})
+    config = library.QuantizationConfig(config_groups={"group_0": scheme}, format=f"{stored_as}-quantized")
+    tensors = rewrite(folder, encode, config.model_dump(mode="json"))
 
     def decode(name):
         state = {"weight" + key.removeprefix(name): part for key, part in tensors.items() if key.startswith(name)}
         return compressor.decompress(state, scheme)["weight"]
 
     experts = numoe.load(folder, layer=1).experts
-    assert str(experts.gate.format) == format
+    assert (str(experts.gate.format), experts.recipe) == (format, recipe)
     assert_decodes(experts, decode, rtol=2**-8 if format == "nvfp4" else 0)  # The library rounds NVFP4 to bfloat16.
 
 
@@ -165,7 +173,7 @@ def test_gpt_oss_mxfp4(tmp_path):
     config = transformers.Mxfp4Config(dequantize=True)
     block = moe_block(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config).float())
     layer, gate_up = numoe.load(tmp_path, layer=1), block.experts.gate_up_proj.mT
-    assert str(layer.experts.gate.format) == "mxfp4"
+    assert (str(layer.experts.gate.format), layer.experts.recipe) == ("mxfp4", WEIGHT_ONLY)
     for ours, expected in zip(
         layer.experts._parts.matrices, [gate_up[:, ::2], gate_up[:, 1::2], block.experts.down_proj.mT], strict=True
     ):
@@ -201,3 +209,102 @@ def test_a_block_that_straddles_gate_and_up_is_refused(tmp_path):
     rewrite(tmp_path, lambda m: {"": fp8(m), "_scale_inv": torch.ones(8, *(-(-n // 128) for n in m.shape[1:]))}, None)
     with pytest.raises(ValueError, match=r"\[8, 3, 1\], but config.json implies \[8, 4, 1\].*in each of gate, up"):
         numoe.load(tmp_path, layer=1)
+
+
+@pytest.mark.parametrize("width", [96, 224, 352])
+def test_fused_scales_that_can_be_read_in_two_ways_are_refused(tmp_path, width):
+    small_model("glm4_moe", moe_intermediate_size=width).save_pretrained(tmp_path, save_original_format=False)
+    rewrite(tmp_path, lambda m: {"": fp8(m), "_scale_inv": torch.ones(8, *(-(-n // 128) for n in m.shape[1:]))}, None)
+    with pytest.raises(ValueError, match=f"gate_up_proj has . rows of scales .* each of {width} rows.* may straddle"):
+        numoe.load(tmp_path, layer=1)
+
+
+def groups(*entries):
+    return {"quant_method": "compressed-tensors", "config_groups": {f"g{i}": group for i, group in enumerate(entries)}}
+
+
+def group(weights, inputs=None, targets=("Linear",), **others):
+    return {"targets": targets, "weights": weights, "input_activations": inputs} | others
+
+
+FP4, FP8 = {"type": "float", "num_bits": 4}, {"type": "float", "num_bits": 8}
+
+
+def block_fp8(matrix):
+    """With as many scales as blocks of 128 have, and blocks of 160."""
+    return {"": fp8(matrix), "_scale": torch.rand(len(matrix) // 128, matrix.shape[1] // 128)}
+
+
+@pytest.mark.parametrize("structure", [[160, 160], "160x160"])
+def test_the_declared_block_is_read(folder, structure):
+    other = group(FP8 | {"block_structure": [128, 128]}, FP8)
+    ours = group(FP8 | {"block_structure": structure}, FP8, [r"re:.*\.experts\."])
+    tensors = rewrite(folder, block_fp8, groups(other, ours))
+
+    def decode(name):
+        rows, columns = tensors[name].shape
+        scales = tensors[f"{name}_scale"].repeat_interleave(160, 0).repeat_interleave(160, 1)
+        return tensors[name].float() * scales[:rows, :columns]
+
+    assert_decodes(numoe.load(folder, layer=1).experts, decode)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (groups(group(FP8 | {"block_structure": [160]})), r"block_structure of g0 in config.json is \[160\]"),
+        (groups(group(FP8), group(FP8 | {"block_structure": [160, 160]})), "more than one block_structure"),
+        (groups(group(FP8 | {"symmetric": False})), "symmetric of g0 in config.json is False"),
+        (groups(group(FP8 | {"type": "int"})), "type of g0 in config.json is 'int'"),
+        (groups(group(FP8, output_activations=FP8)), "has output_activations"),
+        (groups(group(FP8, {"type": "int"})), "input_activations of g0 in config.json are int"),
+        (groups(group(FP8, targets=["re:("])), "is no regular expression"),
+    ],
+)
+def test_a_declaration_that_numoe_cannot_follow_is_named(folder, config, cause):
+    rewrite(folder, block_fp8, config)
+    with pytest.raises(ValueError, match=cause):
+        numoe.load(folder, layer=1)
+
+
+def modelopt_nvfp4(matrix):
+    quantized = numoe.quantize(matrix, "nvfp4", backend="emulate")
+    return {"": quantized.data, "_scale": quantized.scales, "_scale_2": quantized.global_scale}
+
+
+def mixed(*algorithms):
+    layers = {f"model.layers.{layer}.mlp.experts": {"quant_algo": name} for layer, name in enumerate(algorithms)}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+@pytest.mark.parametrize(
+    ("config", "beside", "weight_only"),
+    [
+        (groups(group(FP4)), None, True),
+        (groups(group(FP4, FP8)), None, True),
+        (groups(group(FP4, FP4), group(FP8)), None, False),
+        (groups(group(FP4), group(FP4, FP4, ["re:.*experts"])), None, False),
+        ({"quant_method": "compressed-tensors", "config_groups": {"NVFP4A16": ["Linear"]}}, None, True),
+        ({"quant_algo": "NVFP4"}, None, False),
+        ({"quant_algo": "W4A16_NVFP4"}, None, True),
+        (mixed("NVFP4", "W4A16_NVFP4"), None, True),
+        (mixed("W4A16_NVFP4", "NVFP4"), None, False),
+        (None, {"quantization": {"quant_algo": "W4A16_NVFP4"}}, True),
+    ],
+)
+def test_blackwell_never_narrows_the_declared_activations(folder, config, beside, weight_only):
+    rewrite(folder, modelopt_nvfp4, config)
+    if beside:
+        (folder / "hf_quant_config.json").write_text(json.dumps(beside))
+    layer, x = numoe.load(folder, layer=1), torch.randn(4, 128).bfloat16()
+    recipe = numoe.Recipe(activations="bf16" if weight_only else "nvfp4")
+    ids, weights, options = torch.arange(8).view(4, 2), torch.ones(4, 2), {"backend": "emulate", "arch": "sm_100"}
+    y = numoe.fused_experts(x, layer.experts, ids, weights, **options)
+    assert_same_bits(y, numoe.fused_experts(x, layer.experts, ids, weights, recipe=recipe, **options))
+    assert (distance(layer(x, **options), layer.oracle(x)) < 0.01) == weight_only
+
+
+def test_a_declared_recipe_holds_for_the_formats_that_decode(folder):
+    rewrite(folder, modelopt_nvfp4, {"quant_algo": "W4A16_NVFP4"})
+    recipes = [numoe.load(folder, layer=1, format=format).experts.recipe for format in ("nvfp4", "mxfp4", "fp8_block")]
+    assert recipes == [WEIGHT_ONLY, WEIGHT_ONLY, None]

@@ -63,6 +63,7 @@ def test_a_dense_layer_is_named(model_type, tmp_path):
         ({"n_shared_experts": 0}, r"has the tensor .*shared_experts\.down_proj\.weight"),
         ({"n_shared_experts": 1}, r"has shape \[192, 128\], but config.json implies \[96, 128\]"),
         ({"scoring_func": "softmax"}, "scoring_func in config.json is 'softmax'"),
+        ({"topk_method": "greedy"}, "topk_method in config.json is 'greedy'"),
         ({"n_group": None}, "config.json has no n_group"),
     ],
 )
@@ -80,3 +81,9 @@ def test_real_granite_matches_transformers_on_a_prompts_activations():
     prompt = "In the beginning God created the heaven and the earth. And the earth was without form, and void."
     x = torch.cat([integrations.layer_inputs(model, prompt, layer=5), to_torch(tokens(128, 1024))])
     assert worst_error(numoe.load(GRANITE, layer=5, format="bf16"), moe_block(model, 5).float(), x) < 0.01
+
+
+def test_gpt_oss_with_another_slope_is_refused(tmp_path):
+    small_model("gpt_oss", swiglu_alpha=1.0).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"swiglu_alpha in config\.json is 1\.0; it must be 1\.702"):
+        numoe.load(tmp_path)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import numoe
+from numoe.checkpoints import read_layer
 from numoe.cli import main
 from numoe.testing import assert_same_bits
 from tests.numoe.api.support import relative_error, tokens
@@ -90,6 +91,23 @@ def test_the_format_is_the_files_own_by_default(folder, dtype, element):
     assert relative_error(layer(x, backend="emulate"), exact) < 0.01
 
 
+def test_a_loaded_layer_outlasts_its_file(folder):
+    path, x = folder / "model.safetensors", tokens(4, HIDDEN)
+    expected, layer = numoe.load(folder)(x, backend="emulate"), numoe.load(folder)
+    for change in (lambda: path.write_bytes(bytes(path.stat().st_size)), lambda: path.write_bytes(b""), path.unlink):
+        change()
+        assert_same_bits(layer(x, backend="emulate"), expected)
+
+
+def test_a_file_that_changes_while_it_is_read_is_named(folder):
+    def replace_the_file(count):
+        shutil.copy(folder / "model.safetensors", folder / "other").replace(folder / "model.safetensors")
+        return range(count)
+
+    with pytest.raises(OSError, match=r"model\.safetensors changed while it was being read"):
+        read_layer(folder, 0, None, replace_the_file)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(folder, encoding):
     path = folder / "config.json"
@@ -146,6 +164,7 @@ DAMAGE = {
     ),
     "is 'llama'; it must be one of 'deepseek_v3'": config(model_type="llama"),
     "hidden_act in config.json is 'gelu'": config(hidden_act="gelu"),
+    "swiglu_limit in config.json is 10": config(swiglu_limit=10),
     "quant_method in config.json is 'awq'": config(quantization_config={"quant_method": "awq"}),
     "has only layers 0 to 0": config(num_hidden_layers=1),
     "config.json has no num_experts_per_tok": config(num_experts_per_tok=None),

@@ -47,6 +47,7 @@ def write(path, tensors, architecture="qwen3moe", keys=(), vocabulary=3, **optio
     writer = gguf.GGUFWriter(path, architecture, **options)
     sizes = {"block_count": 2, "embedding_length": HIDDEN, "expert_count": EXPERTS, "expert_used_count": TOP_K}
     adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}
+    adders |= {list: writer.add_array, str: writer.add_string}
     for key, value in (sizes | dict(keys)).items():
         if value is not None:
             adders[type(value)](f"{architecture}.{key}", value)
@@ -61,7 +62,7 @@ def write(path, tensors, architecture="qwen3moe", keys=(), vocabulary=3, **optio
     return path
 
 
-def as_llama_cpp(tensors, x, sigmoid=False, renormalize=True, scale=1.0, groups=(1, 1)):
+def in_float64(tensors, x, sigmoid=False, renormalize=True, scale=1.0, groups=(1, 1), best=2):
     """Layer 0 in float64, on what the `gguf` package decodes."""
     values = {
         name.split(".")[2]: (data if kind is None else gguf.dequantize(data, kind)).astype(np.float64)
@@ -76,7 +77,7 @@ def as_llama_cpp(tensors, x, sigmoid=False, renormalize=True, scale=1.0, groups=
         logits = values["ffn_gate_inp"] @ token
         scores = 1 / (1 + np.exp(-logits)) if sigmoid else np.exp(logits) / np.exp(logits).sum()
         keys = (scores + values.get("exp_probs_b", 0)).reshape(groups[0], -1).copy()
-        keys[np.argsort(-np.sort(keys)[:, -2:].sum(axis=1))[groups[1] :]] = -np.inf
+        keys[np.argsort(-np.sort(keys)[:, -best:].sum(axis=1))[groups[1] :]] = -np.inf
         ids = np.argsort(-keys.ravel())[:TOP_K]
         for expert, weight in zip(ids, scores[ids] / (scores[ids].sum() if renormalize else 1), strict=True):
             result += scale * weight * network(token, *(values[f"ffn_{part}_exps"][expert] for part in PARTS))
@@ -101,15 +102,16 @@ BIASED = {"shared": True, "bias": True}
         ("qwen3moe", {"expert_weights_norm": False}, {}, {}),
         ("qwen35moe", {}, {"shared": True, "shared_gate": True}, {}),
         ("deepseek2", SIGMOID | SCALED | GROUPS, BIASED, {"sigmoid": 1, "scale": 2.5, "groups": (4, 2)}),
-        ("deepseek2", GROUPS, {"shared": True}, {"renormalize": False, "groups": (4, 2)}),
+        ("deepseek2", GROUPS, {"shared": True}, {"renormalize": False, "groups": (4, 2), "best": 1}),
+        ("deepseek2", SIGMOID | GROUPS, {}, {"sigmoid": 1, "renormalize": False, "groups": (4, 2)}),
         ("glm4moe", {"expert_weights_scale": 0.0}, BIASED, {"sigmoid": 1, "renormalize": False}),
         ("glm-dsa", SCALED, BIASED, {"sigmoid": 1, "scale": 2.5}),
     ],
 )
-def test_each_architecture_routes_as_llama_cpp_does(tmp_path, architecture, keys, parts, routing):
+def test_each_architecture_routes_as_its_model_does(tmp_path, architecture, keys, parts, routing):
     tensors, x = block(**parts), synthetic_tokens(24, HIDDEN, dtype=np.float32)
     layer = numoe.load(write(tmp_path / "m.gguf", tensors, architecture, keys))
-    expected = as_llama_cpp(tensors, x, **routing)
+    expected = in_float64(tensors, x, **routing)
     assert np.abs(layer(x, backend="emulate") - expected).max() < 1e-5 * np.abs(expected).max()
 
 
@@ -137,19 +139,55 @@ def test_another_format_is_quantised_from_the_decoded_weights(tmp_path):
     assert_same_bits(other.shared.down.data, own.shared.down.dequantize())
 
 
-def test_loading_copies_no_experts_and_minds_no_other_layer(tmp_path):
+def test_loading_takes_only_the_layers_memory_and_minds_no_other_layer(tmp_path):
     tensors = block(0) | block(1)
     tensors["blk.0.ffn_up_exps.weight"] = np.zeros((EXPERTS, WIDTH, 84), np.uint8), gguf.GGMLQuantizationType.Q2_K
     path = write(tmp_path / "sha256-no-suffix", tensors)
     numoe.load(path, layer=1)
     tracemalloc.start()
-    down = numoe.load(str(path), layer=1).experts.down.data
+    experts = numoe.load(str(path), layer=1).experts
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < down.nbytes / 2 and not down.flags.writeable
-    assert_same_bits(down, tensors["blk.1.ffn_down_exps.weight"][0])
+    assert peak < 1.2 * sum(getattr(experts, part).data.nbytes for part in PARTS)
+    assert_same_bits(experts.down.data, tensors["blk.1.ffn_down_exps.weight"][0])
     with pytest.raises(ValueError, match=r"blk\.0\.ffn_up_exps\.weight is stored as Q2_K; numoe reads Q3_K"):
         numoe.load(path)
+
+
+def test_an_array_has_an_entry_for_each_layer(tmp_path):
+    keys = {"expert_used_count": [1, 3], "expert_weights_norm": [True, False], "expert_weights_scale": [0.5, 4.0]}
+    keys |= {"expert_gating_func": [2, 1], "expert_group_count": [1, 4], "expert_group_used_count": [1, 3]}
+    path = write(tmp_path / "m.gguf", block(0) | block(1), "deepseek2", keys)
+    assert numoe.load(path).routing == numoe.Routing(1, scoring="sigmoid", scale=0.5)
+    assert numoe.load(path, layer=1).routing == numoe.Routing(3, renormalize=False, groups=4, top_groups=3, scale=4)
+
+
+def test_a_loaded_layer_outlasts_its_file(tmp_path):
+    path = write(tmp_path / "m.gguf", block(shared=True, bias=True, shared_gate=True), "qwen35moe")
+    x = synthetic_tokens(4, HIDDEN)
+    expected, layer = numoe.load(path)(x, backend="emulate"), numoe.load(path)
+    # Zeros come first: through a memory map, the later changes would kill the process.
+    for change in (lambda: path.write_bytes(bytes(path.stat().st_size)), lambda: path.write_bytes(b""), path.unlink):
+        change()
+        assert_same_bits(layer(x, backend="emulate"), expected)
+
+
+def test_a_file_that_changes_while_it_is_read_is_named(tmp_path):
+    path = write(tmp_path / "m.gguf", block())
+
+    def replace_the_file(count):
+        write(tmp_path / "other.gguf", block(), vocabulary=30).replace(path)
+        return range(count)
+
+    with pytest.raises(OSError, match=r"m\.gguf changed while it was being read"):
+        read_layer(path, 0, None, replace_the_file)
+
+
+def test_another_alignment(tmp_path, monkeypatch):
+    begin = gguf.GGUFWriter.add_architecture
+    monkeypatch.setattr(gguf.GGUFWriter, "add_architecture", lambda it: (begin(it), it.add_custom_alignment(4096)))
+    layer = numoe.load(write(tmp_path / "m.gguf", block()))
+    assert_same_bits(layer.experts.down.data, block()["blk.0.ffn_down_exps.weight"][0])
 
 
 def test_split_files(tmp_path):
@@ -193,6 +231,14 @@ def test_a_damaged_count_ends_at_once(tmp_path):
         ({}, {"keys": {"expert_used_count": None}}, "has no key qwen3moe.expert_used_count"),
         ({}, {"keys": {"expert_count": 4}}, r"ffn_gate_inp.weight has shape \[8, 256\]; it must be \[4, 256\]"),
         ({}, {"architecture": "glm4moe", "keys": {"expert_gating_func": 4}}, "expert_gating_func in .* is 4"),
+        ({}, {"keys": {"expert_used_count": [2] * 5}}, "expert_used_count in .* is an array of 5; it must be one"),
+        ({}, {"keys": {"expert_used_count": [2] * 5000}}, "expert_used_count in .* it must be an integer"),
+        ({}, {"keys": {"expert_used_count": 2.0}}, "expert_used_count in .* is 2.0; it must be an integer"),
+        ({}, {"keys": {"block_count": [2, 2]}}, r"block_count in .* is \[2, 2\]; it must be an integer"),
+        ({}, {"architecture": "glm4moe", "keys": {"expert_weights_norm": "false"}}, "'false'; it must be a boolean"),
+        ({}, {"architecture": "glm4moe", "keys": {"expert_gating_func": True}}, "True; it must be an integer"),
+        ({}, {"keys": {"swiglu_clamp_exp": [7.0, 0.0]}}, "swiglu_clamp_exp in .* is 7.0"),
+        ({}, {"keys": {"expert_shared_count": 1}}, "has no tensor blk.0.ffn_down_shexp.weight"),
         ({}, {"endianess": gguf.GGUFEndian.BIG}, "is big-endian"),
         ({"ffn_gate_inp.weight": None}, {}, "layer 0 of .* is dense; it has no experts at all"),
         ({"ffn_up_exps.weight": None}, {}, "has no tensor blk.0.ffn_up_exps.weight"),

@@ -1,0 +1,156 @@
+"""What a checkpoint's configuration declares of its quantisation, beyond what its tensors show."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from emulate.checks import integer, one_of
+from emulate.formats import Format, resolve_format
+from numoe.checkpoints.files import Checkpoint, Config, read_json
+
+_QUANT_METHODS = ("fp8", "modelopt", "compressed-tensors", "mxfp4")
+_MODELOPT_CONFIG = "hf_quant_config.json"  # Older exports say nothing in config.json.
+_UNQUANTISED = 16  # Bits.
+_FP8_BLOCK = resolve_format("fp8_block")
+
+
+class Declared(NamedTuple):
+    """Of one matrix."""
+
+    format: Format
+    activation_bits: int = 0  # Of its inputs; 0 if the checkpoint does not say.
+
+    @property
+    def needs_bf16_activations(self) -> bool:
+        """Whether the default recipe, on some architecture, has narrower activations than the model was made for."""
+        narrowest_default = 4 if self.format == resolve_format("nvfp4") else 8
+        return self.activation_bits > narrowest_default
+
+
+class Declarations:
+    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+        self._checkpoint = checkpoint
+        self._fields = _object(
+            "quantization_config", config.get("quantization_config") or config.get("compression_config")
+        )
+        # Some of ModelOpt's exports give only the algorithm.
+        self._method = self._fields.get("quant_method", "modelopt" if "quant_algo" in self._fields else None)
+        if self._fields:
+            one_of("quant_method in config.json", self._method, _QUANT_METHODS)
+        if self._fields.get("transform_config"):
+            raise ValueError("config.json has a transform_config; numoe does not rotate activations")
+        if (block := self._fields.get("weight_block_size")) not in (None, [128, 128]):
+            raise ValueError(f"weight_block_size in config.json is {block}; it must be [128, 128]")
+        self._groups = [_group(*item) for item in _object("config_groups", self._fields.get("config_groups")).items()]
+        self._modelopt_fields: dict[str, Any] | None = None
+
+    def of(self, tensor: str, format: Format, *, by_modelopt: bool) -> Declared:
+        """For a quantised matrix whose tensors look like `format`."""
+        if self._method == "mxfp4":  # gpt-oss's, which quantises only weights.
+            return Declared(format, _UNQUANTISED)
+        module = tensor.removesuffix(".weight")
+        declared = self._by_groups(module, format)
+        algorithm_bits = self._by_algorithm(module) if by_modelopt else 0
+        return declared._replace(activation_bits=max(declared.activation_bits, algorithm_bits))
+
+    def _by_groups(self, module: str, format: Format) -> Declared:
+        """compressed-tensors' groups. Where none names the module, any that has such weights may be meant."""
+        if not self._groups:
+            return Declared(format)
+        ranks = [max((_closeness(target, module) for target in group.targets), default=0) for group in self._groups]
+        closest = [group for group, rank in zip(self._groups, ranks, strict=True) if rank == max(ranks)]
+        fitting = [group for group in closest if group.has_elements_of(format)] or closest
+        declared = [group.declared(module, format) for group in fitting]
+        if len({one.format for one in declared}) > 1:
+            raise ValueError(f"config_groups in config.json give {module} more than one block_structure")
+        return max(declared, key=lambda one: one.activation_bits)
+
+    def _by_algorithm(self, module: str) -> int:
+        """ModelOpt's names, such as W4A16_NVFP4, are for the whole model or for each of `quantized_layers`."""
+        fields = self._modelopt()
+        layers = _object("quantized_layers", fields.get("quantized_layers"))
+        entries = [entry for name, entry in layers.items() if _closeness(name, module)] or layers.values() or [fields]
+        algorithms = (str(_object("an entry of quantized_layers", entry).get("quant_algo")) for entry in entries)
+        return max(map(_activation_bits, algorithms))
+
+    def _modelopt(self) -> dict[str, Any]:
+        if self._modelopt_fields is None:
+            fields = self._fields
+            if not fields.keys() & {"quant_algo", "quantization", "config_groups"}:
+                with suppress(FileNotFoundError):
+                    fields = read_json(self._checkpoint.source.whole(_MODELOPT_CONFIG))
+            self._modelopt_fields = _object("quantization", fields.get("quantization", fields))
+        return self._modelopt_fields
+
+
+class _ConfigGroup(NamedTuple):
+    name: str
+    targets: list[str]
+    weights: dict[str, Any]
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+
+    def has_elements_of(self, format: Format) -> bool:
+        return self.weights.get("num_bits") == format.element_type.bits and self.weights.get("type", "float") == "float"
+
+    def declared(self, module: str, format: Format) -> Declared:
+        if format == _FP8_BLOCK and (block := self.weights.get("block_structure")) is not None:
+            sides = block.split("x") if isinstance(block, str) else block  # Older files have "128x128".
+            if not isinstance(sides, list) or len(sides) != 2 or not all(str(side).isdecimal() for side in sides):
+                raise ValueError(f"block_structure of {self.name} in config.json is {block!r}; it must be two sizes")
+            format = replace(format, block=(int(sides[0]), int(sides[1])))
+        assert format.block is not None
+        implied = {
+            "type": "float",
+            "num_bits": format.element_type.bits,
+            "symmetric": True,
+            "dynamic": False,
+            "group_size": format.block[1],
+            "block_structure": self.weights.get("block_structure") if format.block[0] > 1 else list(format.block),
+            "sub_block_structure": None,
+        }
+        for key, value in implied.items():
+            if self.weights.get(key) not in (None, value):
+                raise ValueError(
+                    f"{key} of {self.name} in config.json is {self.weights[key]!r}, but {module} is stored as "
+                    f"{format.describe()}"
+                )
+        if self.outputs:
+            raise ValueError(f"{self.name} in config.json has output_activations; numoe does not quantise those")
+        if self.inputs.get("type", "float") != "float":
+            raise ValueError(f"input_activations of {self.name} in config.json are {self.inputs['type']}, not floats")
+        bits = self.inputs.get("num_bits", 8) if self.inputs else _UNQUANTISED
+        return Declared(format, integer(f"num_bits of {self.name}'s input_activations in config.json", bits, 1))
+
+
+def _group(name: str, fields: Any) -> _ConfigGroup:
+    if isinstance(fields, list):  # A preset's name, with its targets.
+        inputs = {"num_bits": _activation_bits(name) or (4 if name.endswith("FP4") else 8)}
+        return _ConfigGroup(name, list(map(str, fields)), {}, inputs, {})
+    fields = _object(name, fields)
+    parts = (
+        _object(f"{key} of {name}", fields.get(key)) for key in ("weights", "input_activations", "output_activations")
+    )
+    return _ConfigGroup(name, list(map(str, fields.get("targets") or ())), *parts)
+
+
+def _activation_bits(scheme: str) -> int:
+    """By a name such as W4A16_NVFP4 or NVFP4A16; 0 if it does not say."""
+    return int(match[1]) if (match := re.search(r"\dA(\d+)", scheme.upper())) else 0
+
+
+def _closeness(target: str, module: str) -> int:
+    """A name counts before a pattern. Classes count as nothing, since a checkpoint does not show them."""
+    if not target.startswith("re:"):
+        return 2 if f"{module}.".startswith(f"{target}.") else 0
+    try:
+        return 1 if re.match(target.removeprefix("re:"), module) else 0
+    except re.error as error:
+        raise ValueError(f"the target {target!r} in config.json is no regular expression: {error}") from None
+
+
+def _object(name: str, value: Any) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise ValueError(f"{name} in the checkpoint's configuration is {value!r}; it must be an object")
+    return value or {}
