@@ -4,5 +4,5 @@
 class Static:
     """A base for frozen dataclasses whose fields and properties a kernel reads as constants.
 
-    Numba drops an untaken branch only if its condition is a plain variable, so bind such a condition outside the kernel.
+    Numba drops an untaken branch only if its condition is a plain variable, so bind such a condition outside kernels.
     """
