@@ -17,7 +17,13 @@ class Target:
     specific: bool = False  # Whether code is built for it alone, as "sm_90a" is, with instructions that others lack.
     dependent_launch: bool = False  # Whether a kernel may start before the previous one ends.
     tma_destination: str | None = None  # The state space that TMA's copies name; None without TMA.
-    converts_fp4: bool = False  # Whether `cvt` rounds to E2M1.
+    converts_fp4: bool = False  # Whether `cvt` rounds to E2M1 and E8M0.
+    pads_fp4: bool = False  # Whether TMA and `ldmatrix` can give each FP4 element a byte.
+    has_float_pairs: bool = False  # Arithmetic on `.f32x2`.
+    has_wgmma: bool = False
+    has_tcgen05: bool = False
+    has_mma_kinds: bool = False  # `mma.sync` with a `.kind::`: FP6, FP4 and block scales.
+    small_tensor_map_bytes: int = 0  # A tensor map over fewer bytes needs NVIDIA's workaround for stray accesses.
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -36,11 +42,27 @@ _HOPPER = Target(
     specific=True,
     dependent_launch=True,
     tma_destination="shared::cluster",
+    has_wgmma=True,
 )
-_BLACKWELL = replace(_HOPPER, name="sm_100", mainloop="tcgen05", converts_fp4=True)
-# It takes padded FP4 only under the block's own name.
+_BLACKWELL = replace(
+    _HOPPER,
+    name="sm_100",
+    mainloop="tcgen05",
+    converts_fp4=True,
+    pads_fp4=True,
+    has_float_pairs=True,
+    has_wgmma=False,
+    has_tcgen05=True,
+    small_tensor_map_bytes=128 * _KIB,
+)
 _BLACKWELL_RTX = replace(
-    _BLACKWELL, name="sm_120", shared_bytes=99 * _KIB, mainloop="mma_sync", tma_destination="shared::cta"
+    _BLACKWELL,
+    name="sm_120",
+    shared_bytes=99 * _KIB,
+    mainloop="mma_sync",
+    tma_destination="shared::cta",  # It takes padded FP4 only under the block's own name.
+    has_tcgen05=False,
+    has_mma_kinds=True,
 )
 
 TARGETS = {

@@ -12,6 +12,7 @@ from ptx.gemm.kernel import gemm_in_registers
 from ptx.gemm.pipeline import Stage, pass_over
 from ptx.gemm.scheduler import Tile
 from ptx.gemm.tiling import BAND, SLICE_BYTES
+from ptx.instructions import tma
 from ptx.instructions.arithmetic import fma
 from ptx.instructions.threads import lane_index
 from ptx.language import Operation, arrangement, device_function, each, float32, int32
@@ -43,6 +44,7 @@ def _summer(tiling: Sm120Tiling, b_rows: int, scales_of: Operation) -> Operation
                 sums = each(promote, sums, multiply(zeros, stage, a_rows, b_row), a_rows, b_row, stage)
             else:
                 sums = multiply(sums, stage, a_rows, b_row)
+            tma.fence_async_proxy()  # The release alone does not wait for `ldmatrix`.
             stage.release()
             stage, bytes_left = stage.next(), int32(bytes_left - SLICE_BYTES)
         return stage, sums

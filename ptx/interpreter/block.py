@@ -13,11 +13,13 @@ from ptx.interpreter.clocks import Clocks
 from ptx.interpreter.errors import Fault, KernelFault, Kind
 from ptx.interpreter.history import stamp
 from ptx.interpreter.lanes import Lanes, first_thread, lanes_of, name_threads
+from ptx.interpreter.loads import LoadWaits
 from ptx.interpreter.memory import LocalMemory, Memory
-from ptx.interpreter.program import Program, Step
+from ptx.interpreter.program import Program
 from ptx.interpreter.registers import SPECIAL_REGISTERS, Geometry, RegisterFile
 from ptx.interpreter.scheduler import Scheduler
 from ptx.interpreter.shared import SHARED_START, Access, SharedMemory
+from ptx.interpreter.syntax import Step
 from ptx.interpreter.types import WARP
 
 T = TypeVar("T")
@@ -26,7 +28,7 @@ MOST_LOOPS_IN_A_TURN = 64
 
 
 @dataclass(frozen=True)
-class Launch:
+class Grid:
     """What the blocks of a launch have in common."""
 
     program: Program
@@ -53,7 +55,7 @@ class Unit:
 
 
 class Block:
-    def __init__(self, launch: Launch, index: tuple[int, ...]) -> None:
+    def __init__(self, launch: Grid, index: tuple[int, ...]) -> None:
         self.launch = launch
         self.program = launch.program
         self.index = index
@@ -61,6 +63,7 @@ class Block:
         self.shared_end = self.program.layout.dynamic_start + launch.geometry.shared_bytes
         self.registers = launch.registers
         self.scheduler = Scheduler(self.threads, launch.rng)
+        self.load_waits = LoadWaits(self.program.load_uses)
         self.units: dict[type, Any] = {}
         self.all_threads = (1 << self.threads) - 1
         self.has_shared_memory = self.shared_end > SHARED_START
@@ -77,7 +80,7 @@ class Block:
 
     @cached_property
     def shared(self) -> SharedMemory:
-        return SharedMemory(self.shared_end, self.clocks, self.launch.check_proxy_fences)
+        return SharedMemory(self.shared_end, self.clocks, self.load_waits, self.launch.check_proxy_fences)
 
     @cached_property
     def local(self) -> LocalMemory:
@@ -135,10 +138,13 @@ class Block:
     def run_together(self, pc: int, lanes: Lanes, chosen: int) -> None:
         """Runs threads until some of them leave the straight path, or they meet others that can join them."""
         steps, ready = self.program.steps, self.scheduler.ready
+        awaited_loads = self.program.load_uses.awaited
         while True:
             step = steps[pc]
             self.pc = pc
             self.now += 1
+            if pc in awaited_loads:  # A false guard does not spare the wait for an operand.
+                self.load_waits.note(self.now, pc, lanes.mask)
             active = lanes.mask if step.guard is None else lanes.where(step.guard(self, lanes))
             gone = None
             if active:
@@ -179,3 +185,13 @@ class Block:
             lines += ["the other access:", self.program.describe(fault.earlier_pc, "  ")]
         line = self.program.steps[self.pc].statement.line
         return KernelFault("\n".join(lines), fault.kind, self.index, thread // WARP, line)
+
+
+Read = Callable[[Block, Lanes], np.ndarray]
+Write = Callable[[Block, Lanes, np.ndarray], None]
+# Returns the mask of any lanes that do not go on to the next instruction, having jumped, parked or exited.
+Run = Callable[[Block, Lanes], int | None]
+
+
+def no_effect(block: Block, lanes: Lanes) -> None:
+    pass

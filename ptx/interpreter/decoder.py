@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Read, Run, Write
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.lanes import Lanes
 from ptx.interpreter.memory import WINDOWS
-from ptx.interpreter.program import Program, Read, Run, Step, Write
+from ptx.interpreter.program import Program
 from ptx.interpreter.registers import SPECIAL_REGISTERS
 from ptx.interpreter.syntax import (
     Address,
@@ -25,11 +25,13 @@ from ptx.interpreter.syntax import (
     Pair,
     Register,
     Statement,
+    Step,
     Symbol,
     Variable,
     Vector,
 )
 from ptx.interpreter.types import DTYPES, FLOATS, MAX_THREADS, bit_type, width
+from ptx.targets import TARGETS, Target
 
 Decoder = Callable[["Instruction"], Run]
 DECODERS: dict[str, list[tuple[Collection[str], Decoder]]] = {}
@@ -98,11 +100,12 @@ class Instruction:
     def error(self, message: str) -> PTXError:
         return PTXError(self.statement.line, f"`{self.statement.opcode[:100]}`: {message}")
 
-    def needs_target(self, *archs: str) -> str:
-        """The kernel's architecture, which must be one of these."""
+    def needs_target(self, has_it: Callable[[Target], object]) -> Target:
+        """The kernel's target, which must be one that has the instruction."""
+        archs = [name for name, target in TARGETS.items() if has_it(target)]
         if (arch := self.program.kernel.arch) not in archs:
             raise self.error(f"needs a .target among {', '.join(archs)}, not {arch[:40]}")
-        return arch
+        return TARGETS[arch]
 
     # Modifiers
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import ptx.interpreter.instructions  # noqa: F401 (registers the decoders)
 from ptx.interpreter import usage
-from ptx.interpreter.block import Block, Launch
+from ptx.interpreter.block import Block, Grid
 from ptx.interpreter.decoder import constant, decode, literal_bits
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.history import PC_BITS
@@ -21,12 +21,11 @@ from ptx.interpreter.registers import Geometry, make_registers
 from ptx.interpreter.shared import SHARED_START
 from ptx.interpreter.syntax import Scope, Statement, Variable
 from ptx.interpreter.types import MAX_THREADS
+from ptx.targets import TARGETS
 
 DEFAULT_MAX_STEPS = 2_000_000
 BACKEND_MAX_STEPS = 50_000_000  # There a few persistent blocks do the work of a whole layer.
 MOST_STEPS = 1_000_000_000  # Times must fit in a stamp.
-MOST_SHARED_KIB = 227
-SMALLER_SHARED_KIB = {"sm_120": 99, "sm_121": 99}
 LARGEST = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
 
 Shape = int | Sequence[int]
@@ -90,7 +89,7 @@ def run_grid(
     }
     rng = random.Random(operator.index(seed))
     registers = make_registers(program.register_counts, geometry.threads)
-    shared_by_blocks = Launch(usage.watched(program), geometry, memories, registers, rng, max_steps, check_proxy_fences)
+    shared_by_blocks = Grid(usage.watched(program), geometry, memories, registers, rng, max_steps, check_proxy_fences)
     with np.errstate(all="ignore"):
         for number in np.random.default_rng(rng.getrandbits(64)).permutation(math.prod(geometry.grid)):
             index = tuple(map(int, np.unravel_index(number, geometry.grid, order="F")))
@@ -116,8 +115,9 @@ def check_geometry(program: Program, geometry: Geometry) -> None:
         raise ValueError(f"block is {geometry.block}, but the kernel's .reqntid is {directives['reqntid']}")
     if math.prod(directives.get("reqnctapercluster", ())) != 1:
         raise PTXError(program.kernel.line, "clusters of several blocks (.reqnctapercluster) are not supported")
-    most_kib = SMALLER_SHARED_KIB.get(program.kernel.arch, MOST_SHARED_KIB)
-    most_bytes = (most_kib << 10) - (program.layout.dynamic_start - SHARED_START)
+    # Scalar code runs under any .target. One that is not in the table gets as much shared memory as any has.
+    target = TARGETS.get(program.kernel.arch) or max(TARGETS.values(), key=lambda target: target.shared_bytes)
+    most_bytes = target.shared_bytes - (program.layout.dynamic_start - SHARED_START)
     if not 0 <= geometry.shared_bytes <= most_bytes:
         raise ValueError(f"shared_bytes must be from 0 to {most_bytes} for this kernel; got {geometry.shared_bytes}")
 

@@ -7,7 +7,7 @@ from ptx.interpreter.errors import PTXError
 from ptx.interpreter.syntax import (
     Address,
     BranchTargets,
-    Kernel,
+    Entry,
     Label,
     Literal,
     Name,
@@ -29,19 +29,19 @@ SPACES = (".global", ".const", ".shared", ".local")
 KERNEL_DIRECTIVES = (".maxntid", ".reqntid", ".minnctapersm", ".maxnreg", ".maxclusterrank", ".reqnctapercluster")
 
 
-def parse(source: str) -> Kernel:
+def parse(source: str) -> Entry:
     return Parser(source).module()
 
 
 class Parser:
     def __init__(self, source: str) -> None:
         self.tokens = Tokens(source)
-        self.kernel = Kernel()
+        self.kernel = Entry()
         self.scope = Scope()
         self.origins: tuple[tuple[int, int], ...] = ()
         self.origins_at: dict[tuple[int, ...], tuple[tuple[int, int], ...]] = {}
 
-    def module(self) -> Kernel:
+    def module(self) -> Entry:
         tokens = self.tokens
         tokens.expect(".version")
         if not isinstance(tokens.literal().value, float):

@@ -2,48 +2,23 @@
 
 import linecache
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-import numpy as np
+from functools import cached_property
 
 from ptx.interpreter.errors import PTXError
-from ptx.interpreter.lanes import Lanes
+from ptx.interpreter.loads import LoadUses
 from ptx.interpreter.shared import SHARED_START
-from ptx.interpreter.syntax import Kernel, Register, Statement, Variable
+from ptx.interpreter.syntax import Entry, Register, Step, Variable
 from ptx.interpreter.types import bit_type
-
-if TYPE_CHECKING:
-    from ptx.interpreter.block import Block
-
-Read = Callable[["Block", Lanes], np.ndarray]
-Write = Callable[["Block", Lanes, np.ndarray], None]
-# Returns the mask of any lanes that do not go on to the next instruction, having jumped, parked or exited.
-Run = Callable[["Block", Lanes], int | None]
 
 MODULE_GLOBALS = 1 << 55  # Where a module's own .global variables lie: apart from any host address.
 STARTS = {"shared": SHARED_START, "local": 0, "param": 0, "const": 0, "global": MODULE_GLOBALS}
 LIMITS = {"shared": 48 << 10, "local": 512 << 10, "param": 32764, "const": 64 << 10, "global": 1 << 30}
 
 
-def no_effect(block: "Block", lanes: Lanes) -> None:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    statement: Statement
-    guard: Read | None
-    run: Run
-    sources: frozenset[Register]
-    destinations: frozenset[Register]
-
-
 class Layout:
     """The address of each variable in its state space."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Entry) -> None:
         self.addresses: dict[Variable, int] = {}
         self.sizes = dict.fromkeys(STARTS, 0)
         for variable in kernel.parameters + kernel.variables:
@@ -67,7 +42,7 @@ class Layout:
 
 
 class Program:
-    def __init__(self, source: str, kernel: Kernel) -> None:
+    def __init__(self, source: str, kernel: Entry) -> None:
         self.source = source
         self.kernel = kernel
         self.layout = Layout(kernel)
@@ -75,6 +50,10 @@ class Program:
         self.register_counts: Counter[str] = Counter()
         self.rows: dict[Register, int] = {}
         self.special_rows: dict[str, int] = {}
+
+    @cached_property
+    def load_uses(self) -> LoadUses:
+        return LoadUses(self.steps)
 
     def new_row(self, bits: str) -> int:
         self.register_counts[bits] += 1

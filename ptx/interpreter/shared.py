@@ -14,6 +14,7 @@ from ptx.interpreter.clocks import GENERIC_PROXY, THREAD, Clocks
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.history import AGENT_MASK, TIME_SHIFT, Log, pc_of
 from ptx.interpreter.lanes import Lanes
+from ptx.interpreter.loads import LoadWaits
 from ptx.interpreter.memory import check_alignment, check_bounds, fault_at
 
 SHARED_START = 1024  # The driver keeps the first KiB.
@@ -51,10 +52,11 @@ def swizzled(addresses: np.ndarray, span: int) -> np.ndarray:
 
 
 class SharedMemory:
-    def __init__(self, end: int, clocks: Clocks, check_proxy_fences: bool) -> None:
+    def __init__(self, end: int, clocks: Clocks, load_waits: LoadWaits, check_proxy_fences: bool) -> None:
         self.end = end
         self.check_proxy_fences = check_proxy_fences
         self.clocks = clocks
+        self.load_waits = load_waits
         self.data = np.zeros(end + -end % CHUNK, np.uint8)
         self.cell_size = CHUNK  # History is kept by cells, as small as the smallest access so far.
         self.writes = np.zeros(len(self.data) // CHUNK, np.int64)
@@ -116,6 +118,7 @@ class SharedMemory:
     def forget_logs(self) -> None:
         """For a barrier of the whole block: every logged access happens before all that is to come."""
         self.logs.clear()
+        self.load_waits.waits.clear()
 
     def log(self, kind: Logged, cells: np.ndarray, stamps: np.ndarray) -> None:
         if kind not in self.logs:
@@ -142,6 +145,7 @@ class Check:
         self.clocks = memory.clocks
         self.access = access
         self.writing = writing
+        self.needs_proxy_fence = bool(access.async_issuers) and memory.check_proxy_fences
         self.cells = memory.cells(access.addresses, size)
 
     @cached_property
@@ -162,7 +166,7 @@ class Check:
             raise self.conflict(int(bad.any(axis=1).argmax()), int(stamps[bad][0]), verb)
 
     def follows_writes(self, stamps: np.ndarray, unchanged: np.ndarray | None = None) -> None:
-        if self.access.async_issuers and self.memory.check_proxy_fences:
+        if self.needs_proxy_fence:
             if np.count_nonzero(bad := self.known_to_issuers[1][stamps & AGENT_MASK] < stamps >> TIME_SHIFT):
                 self.follows(stamps, "written")
                 raise self.missing_fence(int(bad.any(axis=1).argmax()), int(stamps[bad][0]))
@@ -177,11 +181,11 @@ class Check:
         for kind in CONFLICTS[self.writing, self.access.strong]:
             log = self.memory.logs.get(kind)
             if log and np.count_nonzero(log.touched[self.cells]):
-                self.follows_log(log, kind.value)
+                self.follows_log(log, kind)
                 if self.writing and not self.access.strong:
                     log.forget(self.cells)  # What follows this write follows them too.
 
-    def follows_log(self, log: Log, verb: str) -> None:
+    def follows_log(self, log: Log, kind: Logged) -> None:
         logged_cells, stamps = log.entries()
         rows = np.arange(len(self.cells))
         while len(rows):  # Where several rows share a cell, each round takes one of them.
@@ -190,8 +194,19 @@ class Check:
             hits = np.flatnonzero(row_of_cell[logged_cells] >= 0)
             hit_rows = row_of_cell[logged_cells[hits]]
             if np.count_nonzero(bad := self.unordered(stamps[hits], hit_rows)):
-                raise self.conflict(int(hit_rows[bad][0]), int(stamps[hits][bad][0]), verb)
+                raise self.conflict(int(hit_rows[bad][0]), int(stamps[hits][bad][0]), kind.value)
+            if self.needs_proxy_fence and kind is not Logged.STRONG_WRITE:
+                self.follows_loads(stamps[hits], hit_rows)
             rows = rows[row_of_cell[self.cells[rows, 0]] != rows]
+
+    def follows_loads(self, stamps: np.ndarray, rows: np.ndarray) -> None:
+        """For a write in the async proxy: each load needs a proxy fence after it, unless it is surely over."""
+        known, fenced = (clock[stamps & AGENT_MASK] for clock in self.known_to_issuers)
+        unfenced = np.flatnonzero(fenced < stamps >> TIME_SHIFT)
+        in_flight = unfenced[self.memory.load_waits.ends(stamps[unfenced]) > known[unfenced]]
+        if len(in_flight):
+            lack = "that load may still be in flight, and no fence.proxy.async lies between it and this copy"
+            raise self.fault(Kind.MISSING_FENCE, int(rows[in_flight[0]]), int(stamps[in_flight[0]]), "read", lack)
 
     def conflict(self, row: int, earlier: int, verb: str) -> Fault:
         earlier_is_async = self.clocks.section_of(earlier & AGENT_MASK) != THREAD

@@ -1,7 +1,10 @@
-"""A kernel as the parser hands it on."""
+"""A kernel as the parser hands it on, and its statements once they are decoded."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ptx.interpreter.errors import PTXError
 
@@ -111,8 +114,19 @@ class Statement:
     origins: tuple[tuple[int, int], ...]  # File number and line in the source language: innermost, then its callers.
 
 
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A decoded statement. Its two functions take a block and some of its lanes."""
+
+    statement: Statement
+    guard: Callable[..., np.ndarray] | None
+    run: Callable[..., int | None]
+    sources: frozenset[Register]
+    destinations: frozenset[Register]
+
+
 @dataclass
-class Kernel:
+class Entry:
     name: str = ""
     line: int = 1
     target: str = ""

@@ -6,7 +6,6 @@ import numpy as np
 WARP = 32
 WARPGROUP = 128
 MAX_THREADS = 1024
-BLACKWELL = ("sm_100", "sm_101", "sm_103", "sm_110", "sm_120", "sm_121")
 # What stands for a value that the ISA leaves open. It is a NaN in each float type, and out of bounds as an index.
 UNPREDICTABLE = 0x7FFD7FBD7FBD7FBD
 

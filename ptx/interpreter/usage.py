@@ -5,13 +5,11 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
+from ptx.interpreter.block import Block
 from ptx.interpreter.lanes import Lanes
-from ptx.interpreter.program import Program, Step
-
-if TYPE_CHECKING:
-    from ptx.interpreter.block import Block
+from ptx.interpreter.program import Program
+from ptx.interpreter.syntax import Step
 
 Usage = dict[str, set[str]]  # For each opcode that ran, with its modifiers: the modes that its operands picked.
 _usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
@@ -27,7 +25,7 @@ def recording() -> Iterator[Usage]:
         _usage.reset(token)
 
 
-def note(block: "Block", *modes: str) -> None:
+def note(block: Block, *modes: str) -> None:
     """The current instruction has used these modes."""
     if (usage := _usage.get()) is not None:
         usage.setdefault(block.program.steps[block.pc].statement.opcode, set()).update(modes)
@@ -43,7 +41,7 @@ def watched(program: Program) -> Program:
 
 
 def _noting(step: Step) -> Step:
-    def run(block: "Block", lanes: Lanes) -> int | None:
+    def run(block: Block, lanes: Lanes) -> int | None:
         note(block)
         return step.run(block, lanes)
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Run
 from ptx.interpreter.decoder import SINK, Instruction, instruction
 from ptx.interpreter.instructions.bits import LOGIC, NUMBERS, WORDS
 from ptx.interpreter.instructions.fences import SCOPES, Flags
 from ptx.interpreter.instructions.spaces import SHARED, cache_policy, generic, load, state_space, store
 from ptx.interpreter.lanes import Lanes
-from ptx.interpreter.program import Run
 from ptx.interpreter.types import DTYPES
 
 OPERATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {

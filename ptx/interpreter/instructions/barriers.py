@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Run, Unit, Write
 from ptx.interpreter.clocks import NOTHING, join
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.instructions.collectives import with_all_members
 from ptx.interpreter.lanes import Lanes, first_thread, lanes_of, teams
-from ptx.interpreter.program import Run, Write
 from ptx.interpreter.types import MAX_THREADS, WARP
 
 BARRIERS = 16

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ptx.interpreter.block import Run
 from ptx.interpreter.decoder import Instruction, instruction
-from ptx.interpreter.program import Run
 from ptx.interpreter.types import BITS, DTYPES, INTEGERS, bit_type, width
 
 LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptx.interpreter import usage
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Read, Run, Unit, no_effect
 from ptx.interpreter.clocks import FOREVER, clock_of
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
@@ -17,11 +17,10 @@ from ptx.interpreter.instructions.mbarriers import Mbarrier, Mbarriers
 from ptx.interpreter.instructions.spaces import SHARED, cache_policy, load
 from ptx.interpreter.lanes import Lanes, each_thread, lanes_of
 from ptx.interpreter.memory import check_alignment, check_bounds
-from ptx.interpreter.program import Read, Run, no_effect
 from ptx.interpreter.shared import CHUNK, SHARED_START, swizzled
 from ptx.interpreter.syntax import Address
 from ptx.interpreter.tensor_maps import FP4_BOX_BYTES, MAP_ALIGNMENT, decode_tensor_map
-from ptx.interpreter.types import BLACKWELL, UNPREDICTABLE
+from ptx.interpreter.types import UNPREDICTABLE
 from ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 RANKS = ("1d", "2d", "3d", "4d", "5d")
@@ -29,7 +28,7 @@ TILE_ALIGNMENT = 128
 
 
 @dataclass
-class Tile:
+class Box:
     """The global side of a copy, as a dense box of bytes of which only a part may lie inside the tensor."""
 
     shape: tuple[int, ...]
@@ -47,11 +46,11 @@ class Tile:
         return swizzled(start + np.arange(0, nbytes, CHUNK), self.swizzle)
 
 
-FindTile = Callable[[Block, Lanes, bool], Tile]  # For one thread, and whether it will write.
+FindBox = Callable[[Block, Lanes, bool], Box]  # For one thread, and whether it will write.
 
 
-def plain_tile(address: Read, size: Read) -> FindTile:
-    def find(block: Block, thread: Lanes, writing: bool) -> Tile:
+def plain_tile(address: Read, size: Read) -> FindBox:
+    def find(block: Block, thread: Lanes, writing: bool) -> Box:
         start, nbytes = address(block, thread), int(size(block, thread)[0])
         check_alignment("global", start, CHUNK, thread.ids)
         if nbytes % CHUNK:
@@ -60,12 +59,12 @@ def plain_tile(address: Read, size: Read) -> FindTile:
             )
         memory = block.launch.memories["global"]
         view = memory.span(int(start[0]), nbytes, thread.first, writing) if nbytes else np.zeros(0, np.uint8)
-        return Tile((nbytes,), (slice(None),), view)
+        return Box((nbytes,), (slice(None),), view)
 
     return find
 
 
-def tensor_tile(ins: Instruction, may_pad: bool = False) -> FindTile:
+def tensor_tile(ins: Instruction, may_pad: bool = False) -> FindBox:
     rank = RANKS.index(ins.choice(*RANKS)) + 1
     ins.flag("tile")
     operand = ins.operand()
@@ -74,7 +73,7 @@ def tensor_tile(ins: Instruction, may_pad: bool = False) -> FindTile:
     address = ins.address(None, Address(operand.base))
     coordinates = [ins.read("s32", item) for item in operand.coordinates.items]
 
-    def find(block: Block, thread: Lanes, writing: bool) -> Tile:
+    def find(block: Block, thread: Lanes, writing: bool) -> Box:
         at = address(block, thread)
         check_alignment("tensor map's", at, MAP_ALIGNMENT, thread.ids)
         halves = at + np.arange(0, TENSOR_MAP_BYTES, MAP_ALIGNMENT)
@@ -98,7 +97,7 @@ def tensor_tile(ins: Instruction, may_pad: bool = False) -> FindTile:
     return find
 
 
-def box_at(block: Block, map: TensorMap, corner: list[int], thread: int, writing: bool) -> Tile:
+def box_at(block: Block, map: TensorMap, corner: list[int], thread: int, writing: bool) -> Box:
     if corner[0] * map.itemsize % CHUNK:
         raise Fault(Kind.MISALIGNED, f"the box starts at {corner}, which is not on 16 bytes of the tensor's rows")
     if writing and min(corner) < 0:
@@ -117,10 +116,10 @@ def box_at(block: Block, map: TensorMap, corner: list[int], thread: int, writing
         view = np.ndarray(
             sizes, np.uint8, block.launch.memories["global"].span(first, nbytes, thread, writing), 0, strides
         )
-    return Tile(box, inside, view, map.swizzle, TILE_ALIGNMENT, map.padded_fp4)
+    return Box(box, inside, view, map.swizzle, TILE_ALIGNMENT, map.padded_fp4)
 
 
-def start_load(block: Block, thread: Lanes, tile: Tile, start: np.ndarray, barrier: Mbarrier) -> None:
+def start_load(block: Block, thread: Lanes, tile: Box, start: np.ndarray, barrier: Mbarrier) -> None:
     addresses, data = tile.chunks(block, start, thread), np.zeros(tile.shape, np.uint8)
     data[tile.inside] = tile.view
     nbytes = data.size  # Padding does not count.
@@ -150,7 +149,7 @@ class Stores(Unit):
     def agent(self, thread: int) -> int:
         return self.block.clocks.agents(f"a bulk store of thread {thread}")
 
-    def start(self, thread: Lanes, tile: Tile, start: np.ndarray) -> None:
+    def start(self, thread: Lanes, tile: Box, start: np.ndarray) -> None:
         block = self.block
         access = block.async_access(tile.chunks(block, start, thread), thread, self.agent(thread.first), block.now)
         data = block.shared.load(access, CHUNK).reshape(tile.shape)[tile.inside]
@@ -177,9 +176,10 @@ class Stores(Unit):
 @instruction("cp.async.bulk")
 def bulk_copy(ins: Instruction) -> Run:
     is_tensor = ins.flag("tensor")
-    target, arch = ins.choice("global", *SHARED), ins.program.kernel.arch
-    loads = target != "global"
-    may_pad = loads and arch in BLACKWELL and (target == "shared::cta" or not arch.startswith("sm_12"))
+    target = ins.needs_target(lambda target: target.has_tma)
+    destination = ins.choice("global", *SHARED)
+    loads = destination != "global"
+    may_pad = target.pads_fp4 and destination in ("shared::cta", target.tma_destination)
     ins.choice("global" if loads else "shared::cta")
     ins.choice("mbarrier::complete_tx::bytes" if loads else "bulk_group")
     if ins.flag("multicast::cluster"):

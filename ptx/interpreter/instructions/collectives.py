@@ -4,14 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Read, Run, Unit
 from ptx.interpreter.decoder import Instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.lanes import Lanes, first_thread, lanes_of, name_threads, teams, warp_words
-from ptx.interpreter.program import Read, Run
 from ptx.interpreter.types import WARP
-
-FULL_WARP = 0xFFFFFFFF
 
 
 class Gatherings(Unit):

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Run
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.instructions.bits import LOGIC
 from ptx.interpreter.lanes import Lanes
-from ptx.interpreter.program import Run
 from ptx.interpreter.rounding import flush_subnormals
 from ptx.interpreter.syntax import Pair
 from ptx.interpreter.types import FLOATS, REGISTER_TYPES

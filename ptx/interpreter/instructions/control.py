@@ -1,11 +1,10 @@
 """Branches, exits, and the instructions that only steer speed."""
 
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Run, Unit, no_effect
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.instructions.collectives import aligned
 from ptx.interpreter.lanes import Lanes, teams
-from ptx.interpreter.program import Run, no_effect
 from ptx.interpreter.syntax import BranchTargets
 from ptx.interpreter.types import WARP, WARPGROUP
 

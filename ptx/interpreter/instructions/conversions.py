@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ptx.interpreter.block import Run
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.instructions.elements import spread
-from ptx.interpreter.program import Run
 from ptx.interpreter.rounding import ROUNDINGS, flush_subnormals, integer_to_odd, limits, round_to, saturate
-from ptx.interpreter.types import BLACKWELL, DTYPES, FLOATS, HALF_PAIRS, INTEGERS, element_type, width
+from ptx.interpreter.types import DTYPES, FLOATS, HALF_PAIRS, INTEGERS, element_type, width
 
 Convert = Callable[[np.ndarray], np.ndarray]
 
@@ -120,7 +120,7 @@ def on_pairs(ins: Instruction, function: Convert, target: str, source: str) -> R
 
 
 def convert_microscaling(ins: Instruction, target: str, source: str) -> Run:
-    ins.needs_target(*BLACKWELL)
+    ins.needs_target(lambda target: target.converts_fp4)
     if target == "e2m1x2" and source in ("f32", *HALF_PAIRS):
         return on_pairs(ins, to_fp4(ins), target, source)
     if target == "ue8m0x2" and source in ("f32", "bf16x2"):

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Read, Run, Unit
 from ptx.interpreter.clocks import COPIES, clock_of
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
@@ -13,7 +13,6 @@ from ptx.interpreter.instructions.mbarriers import Mbarrier, for_each_barrier, m
 from ptx.interpreter.instructions.spaces import cache_policy
 from ptx.interpreter.lanes import Lanes, lanes_of, teams
 from ptx.interpreter.memory import check_alignment
-from ptx.interpreter.program import Read, Run
 from ptx.interpreter.syntax import Name, Register
 from ptx.interpreter.types import WARP
 

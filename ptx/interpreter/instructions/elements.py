@@ -37,6 +37,11 @@ KINDS = {
 }
 
 
+def element_name(type_: str) -> str:
+    """What `emulate` calls a type of PTX."""
+    return "fp16" if type_ == "f16" else type_
+
+
 def scales_in_a_row(ins: Instruction, kind: ProductKind, aliases: bool = False) -> int:
     """Takes `.block_scale` with its size, which may be left out where the kind has only one."""
     ins.choice("block_scale")

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Run, Unit, no_effect
 from ptx.interpreter.clocks import NOTHING, join
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.lanes import Lanes, lanes_of
-from ptx.interpreter.program import Run, no_effect
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 

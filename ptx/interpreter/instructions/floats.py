@@ -6,10 +6,10 @@ from functools import reduce
 
 import numpy as np
 
+from ptx.interpreter.block import Run
 from ptx.interpreter.decoder import Instruction, instruction
-from ptx.interpreter.program import Run
 from ptx.interpreter.rounding import ROUNDINGS, add_to_odd, flush_subnormals, round_to, saturate, with_canonical_nans
-from ptx.interpreter.types import BLACKWELL, DTYPES, FLOATS, HALF_PAIRS, bit_type, element_type, width
+from ptx.interpreter.types import DTYPES, FLOATS, HALF_PAIRS, bit_type, element_type, width
 
 TYPES = FLOATS + HALF_PAIRS
 Function = Callable[..., np.ndarray]
@@ -67,7 +67,7 @@ def elementwise(ins: Instruction, function: Function, type_: str, sources: int) 
 def arithmetic(ins: Instruction) -> Run:
     type_ = ins.choice(*TYPES, "f32x2")
     if type_ == "f32x2":
-        ins.needs_target(*BLACKWELL)
+        ins.needs_target(lambda target: target.has_float_pairs)
     element = element_type(type_)
     sources, exact, nearest = ARITHMETIC[ins.opcode]
     modes = tuple(ROUNDINGS) if element == "f32" else ("rn",)

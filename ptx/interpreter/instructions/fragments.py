@@ -10,6 +10,7 @@ import emulate
 from ptx.interpreter.instructions.elements import from_words
 
 INPUT_TYPES = ("f16", "bf16", "e4m3", "e5m2", "s8", "u8")
+Arithmetic = emulate.Accumulator | str | None  # An accumulator or its name; None for integers, which are exact.
 
 
 def matrix_a(fragment: np.ndarray, type_: str, packed: bool = False) -> np.ndarray:
@@ -41,7 +42,7 @@ def are_multipliable(result: str, a: str, b: str) -> bool:
 
 
 def multiply(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray, accumulator: str, saturates: bool, *scales: np.ndarray
+    a: np.ndarray, b: np.ndarray, c: np.ndarray, accumulator: Arithmetic, saturates: bool, *scales: np.ndarray
 ) -> np.ndarray:
     """The bits of c + a @ b.T, from the bits of c and any block scales of a and b."""
     if a.dtype.kind in "iu":

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ptx.interpreter.block import Run
 from ptx.interpreter.decoder import Instruction, instruction
-from ptx.interpreter.program import Run
 from ptx.interpreter.types import DTYPES, INTEGERS, SIGNED, width
 
 BINARY = {"add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum}

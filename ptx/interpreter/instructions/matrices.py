@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Run
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.instructions.collectives import aligned
 from ptx.interpreter.instructions.elements import spread
@@ -10,9 +10,8 @@ from ptx.interpreter.instructions.mbarriers import shared_address
 from ptx.interpreter.instructions.spaces import state_space
 from ptx.interpreter.lanes import Lanes
 from ptx.interpreter.memory import check_alignment
-from ptx.interpreter.program import Run
 from ptx.interpreter.shared import CHUNK
-from ptx.interpreter.types import BLACKWELL, WARP
+from ptx.interpreter.types import WARP
 
 PADDED_FP4 = ("b8x16", "b4x16_p64")
 
@@ -28,7 +27,7 @@ def move_matrices(ins: Instruction) -> Run:
     count, loads = int(ins.choice("x1", "x2", "x4")[1]), ins.opcode == "ldmatrix"
     widens = ins.choice("m8n8", *["m8n16"] * loads) == "m8n16"
     if widens:
-        ins.needs_target(*BLACKWELL)
+        ins.needs_target(lambda target: target.pads_fp4)
     for type_ in PADDED_FP4 if widens else ("b16",):
         ins.choice(type_)
     transposes = not widens and ins.flag("trans")

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Read, Run, Unit
 from ptx.interpreter.clocks import NOTHING, join
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.instructions.spaces import SHARED, state_space
 from ptx.interpreter.lanes import Lanes, lanes_of
 from ptx.interpreter.memory import WINDOWS, check_alignment, check_bounds
-from ptx.interpreter.program import Read, Run
 from ptx.interpreter.shared import SHARED_START
 
 MBARRIER_BYTES = 8

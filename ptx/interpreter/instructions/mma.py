@@ -4,22 +4,28 @@ from collections.abc import Callable
 
 import numpy as np
 
+from emulate.accumulators import FP8
+from emulate.architectures import ARCHITECTURES
 from ptx.interpreter import usage
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Run
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.instructions import fragments
 from ptx.interpreter.instructions.collectives import aligned, uniform
-from ptx.interpreter.instructions.elements import K_BYTES, KINDS, ProductKind, scales_in_a_row, selected_scales
-from ptx.interpreter.instructions.fragments import INPUT_TYPES
+from ptx.interpreter.instructions.elements import (
+    K_BYTES,
+    KINDS,
+    ProductKind,
+    element_name,
+    scales_in_a_row,
+    selected_scales,
+)
+from ptx.interpreter.instructions.fragments import INPUT_TYPES, Arithmetic
 from ptx.interpreter.lanes import Lanes, lanes_of, teams
-from ptx.interpreter.program import Run
 from ptx.interpreter.types import DTYPES, WARP
+from ptx.targets import Target
 
 M, N = 16, 8
-TARGETS_WITH_KINDS = ("sm_120", "sm_121")
-FP8_ACCUMULATORS = {"sm_89": "mma_fp8_sm89", "sm_90": "mma_fp8_sm90", "sm_100": "mma_fp8_sm90"}
-FP8_ACCUMULATORS |= dict.fromkeys(TARGETS_WITH_KINDS, "f8f6f4")
 WARP_KINDS = [name for name, kind in KINDS.items() if "e2m1" in kind.types]
 WARPS_AT_ONCE = 8  # One call of the emulator for all of them costs less, though it also multiplies across warps.
 
@@ -48,15 +54,18 @@ def scale_reader(ins: Instruction, rows: int, count: int, type_: str) -> ReadSca
     return read
 
 
-def types_and_arithmetic(ins: Instruction, kind: ProductKind | None) -> tuple[str, str, str, str]:
+def types_and_arithmetic(ins: Instruction, kind: ProductKind | None) -> tuple[str, str, str, Arithmetic]:
     if kind:
-        ins.needs_target(*TARGETS_WITH_KINDS)
+        ins.needs_target(lambda target: target.has_mma_kinds)
         return ins.choice("f32"), ins.choice(*kind.types), ins.choice(*kind.types), kind.name
     result, a_type, b_type = ins.choice("f32", "s32"), ins.choice(*INPUT_TYPES), ins.choice(*INPUT_TYPES)
     if not fragments.are_multipliable(result, a_type, b_type):
         raise ins.error("the interpreter does not know these types together")
-    is_fp8 = a_type in ("e4m3", "e5m2")
-    return result, a_type, b_type, FP8_ACCUMULATORS[ins.needs_target(*FP8_ACCUMULATORS)] if is_fp8 else "f16"
+
+    def arithmetic(target: Target) -> Arithmetic:
+        return ARCHITECTURES[target.name].mma_sync(element_name(a_type), element_name(b_type))
+
+    return result, a_type, b_type, arithmetic(ins.needs_target(lambda target: result == "s32" or arithmetic(target)))
 
 
 @instruction("mma")
@@ -68,7 +77,7 @@ def multiply(ins: Instruction) -> Run:
     ins.choice(result)
     saturates, packed = result == "s32" and ins.flag("satfinite"), bool(kind and kind.packed)
     full_k = (1 + packed) * K_BYTES // DTYPES[a_type].itemsize
-    shapes = {f"m16n8k{full_k}": 2} | ({f"m16n8k{full_k // 2}": 1} if accumulator == "f16" else {})
+    shapes = {f"m16n8k{full_k}": 2} | ({} if kind or a_type in FP8 else {f"m16n8k{full_k // 2}": 1})
     halves = shapes[ins.choice(*shapes)]
     writes = [ins.write("b32", item) for item in ins.vector(4)]
     sources = [[ins.read(type_, item) for item in ins.vector(length)] for type_, length in

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Run, no_effect
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.instructions.fences import SCOPES, Flags
 from ptx.interpreter.instructions.spaces import SHARED, SPACES, cache_policy, generic, load, state_space, store
 from ptx.interpreter.lanes import Lanes
 from ptx.interpreter.memory import WINDOW_BITS, WINDOWS
-from ptx.interpreter.program import Run, no_effect
 from ptx.interpreter.syntax import Vector
 from ptx.interpreter.types import BITS, DTYPES, MEMORY_TYPES, REGISTER_TYPES, width
 

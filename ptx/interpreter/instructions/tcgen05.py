@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from ptx.interpreter import usage
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Read, Run
 from ptx.interpreter.clocks import clock_of, join
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
@@ -15,11 +15,9 @@ from ptx.interpreter.instructions.descriptors import Descriptor, Reader, k_major
 from ptx.interpreter.instructions.mbarriers import Mbarriers, shared_address
 from ptx.interpreter.instructions.spaces import state_space
 from ptx.interpreter.lanes import Lanes, each_thread, lanes_of, teams
-from ptx.interpreter.program import Read, Run
 from ptx.interpreter.tensor_memory import ALL_BANDS, BAND, COLUMNS, LANES, LOADS, STORES, TensorMemory, lane_and_column
 from ptx.interpreter.types import WARP
 
-TARGETS = ("sm_100", "sm_101", "sm_103", "sm_110")
 # Of a load or store: its lanes, and how many registers each repeat takes.
 SHAPES = {"32x32b": (32, 1), "16x64b": (16, 1), "16x128b": (16, 2), "16x256b": (16, 4), "16x32bx2": (16, 1)}
 REPEATS = {f"x{1 << power}": 1 << power for power in range(8)}
@@ -29,12 +27,12 @@ COPY_SHAPES = {"128x256b": (128, 32, None), "128x128b": (128, 16, None), "32x128
 
 
 def single_block(ins: Instruction) -> None:
-    ins.needs_target(*TARGETS)
+    ins.needs_target(lambda target: target.has_tcgen05)
     ins.choice("cta_group::1")
 
 
 def for_each_warp(ins: Instruction, action: Callable[[TensorMemory, Lanes], int | None]) -> Run:
-    ins.needs_target(*TARGETS)
+    ins.needs_target(lambda target: target.has_tcgen05)
 
     def run(block: Block, lanes: Lanes) -> int:
         return sum(action(block.unit(TensorMemory), lanes_of(warp)) or 0 for warp in teams(lanes.mask, WARP))
@@ -166,7 +164,7 @@ def wait(ins: Instruction) -> Run:
 
 @instruction("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
 def fence(ins: Instruction) -> Run:
-    ins.needs_target(*TARGETS)
+    ins.needs_target(lambda target: target.has_tcgen05)
     method = TensorMemory.fence_before_sync if "before" in ins.opcode else TensorMemory.fence_after_sync
     return lambda block, lanes: method(block.unit(TensorMemory), lanes)
 

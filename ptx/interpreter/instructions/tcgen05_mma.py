@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from ptx.interpreter import usage
+from ptx.interpreter.block import Read, Run
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.instructions import fragments
@@ -23,7 +24,6 @@ from ptx.interpreter.instructions.elements import (
 )
 from ptx.interpreter.instructions.tcgen05 import column_in_lane_0, for_each_thread
 from ptx.interpreter.lanes import Lanes
-from ptx.interpreter.program import Read, Run
 from ptx.interpreter.syntax import Address, Vector
 from ptx.interpreter.tensor_memory import ALL_BANDS, BAND, LANES, TensorMemory, lane_and_column
 from ptx.interpreter.types import WARP, width

@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptx.interpreter.block import Block
+from ptx.interpreter.block import Block, Read, Run
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.instructions.bits import LOGIC
 from ptx.interpreter.instructions.collectives import among
 from ptx.interpreter.lanes import Lanes, warp_words
-from ptx.interpreter.program import Read, Run
 from ptx.interpreter.types import MAX_THREADS, UNPREDICTABLE, WARP
 
 LANE_BITS = 1 << np.arange(WARP, dtype=np.uint32)

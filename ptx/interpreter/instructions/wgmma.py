@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+from emulate.architectures import ARCHITECTURES
 from ptx.interpreter import usage
-from ptx.interpreter.block import Block, Unit
+from ptx.interpreter.block import Block, Run, Unit
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.instructions import fragments
 from ptx.interpreter.instructions.collectives import aligned, uniform
 from ptx.interpreter.instructions.descriptors import Descriptor, Reader
-from ptx.interpreter.instructions.elements import K_BYTES, negated
+from ptx.interpreter.instructions.elements import K_BYTES, element_name, negated
 from ptx.interpreter.instructions.fragments import INPUT_TYPES
 from ptx.interpreter.instructions.groups import PENDING_COUNTS, Groups
 from ptx.interpreter.lanes import Lanes, first_thread, lanes_of, teams
-from ptx.interpreter.program import Run, Step
-from ptx.interpreter.syntax import Register, Vector
+from ptx.interpreter.syntax import Register, Step, Vector
 from ptx.interpreter.types import DTYPES, WARP, WARPGROUP, width
 
 M = 64
@@ -81,7 +81,7 @@ class TensorCores(Unit):
 
 
 def for_each_warpgroup(ins: Instruction, action: Callable[[TensorCores, Lanes], None]) -> Run:
-    ins.needs_target("sm_90")
+    ins.needs_target(lambda target: target.has_wgmma)
 
     def run(block: Block, lanes: Lanes) -> None:
         for warpgroup in teams(lanes.mask, WARPGROUP):
@@ -132,7 +132,8 @@ def multiply(ins: Instruction) -> Run:
     if (shape := ins.option(*shapes)) is None:
         raise ins.error(f"needs a shape from .m{M}n8k{k} to .m{M}n256k{k}")
     n, saturates = shapes[shape], result == "s32" and ins.flag("satfinite")
-    accumulator = "f16" if is_16_bit else "wgmma_fp8"
+    architecture = ARCHITECTURES[ins.needs_target(lambda target: target.has_wgmma).name]
+    accumulator = architecture.tensor_core(element_name(a_type), element_name(b_type))
     d = ins.rows(n // 2, written=True)
     a_rows = ins.rows(4) if ins.operands and isinstance(ins.operands[0], Vector) else None
     inputs = set(ins.sources) if a_rows is not None else set()

@@ -10,13 +10,12 @@ import pytest
 
 import emulate
 import ptx
+from tests.emulate.recordings import recorded
 from tests.ptx.interpreter import blackwell
 from tests.ptx.interpreter.probes import scalars, tensors
 from tests.ptx.interpreter.probes.tensors import listed
 from tests.ptx.interpreter.probes.writer import Probe, noise
-from tests.ptx.interpreter.test_definitions import VECTORS
 
-needs_vectors = pytest.mark.skipif(not VECTORS.exists(), reason="the published results are not beside this checkout")
 NARROW = {
     "e2m1": (4, ml_dtypes.float4_e2m1fn),
     "e2m3": (6, ml_dtypes.float6_e2m3fn),
@@ -53,7 +52,8 @@ def densely(codes, bits):
 
 def warp_products(form, a, b, c, scales=(), selectors=()):
     """A warp for each tile. a and b are rows of 32 bytes, c is bits, and selectors are a byte and a thread each."""
-    probe = Probe((32 * 6,), (len(a) // 6,), target="sm_120")
+    warps = math.gcd(len(a), 24)
+    probe = Probe((32 * warps,), (len(a) // warps,), target="sm_120")
     a, b = (np.ascontiguousarray(each).view(np.uint32) for each in (a, b))
     load_registers(probe, 10, np.stack([a[:, GROUP + 8 * (i % 2), MEMBER + 4 * (i // 2)] for i in range(4)], -1))
     load_registers(probe, 20, np.stack([b[:, GROUP, MEMBER + 4 * i] for i in range(2)], -1))
@@ -75,7 +75,6 @@ def warp_products(form, a, b, c, scales=(), selectors=()):
     return d
 
 
-@needs_vectors
 @pytest.mark.parametrize(
     ("name", "form", "selectors"),
     [
@@ -89,10 +88,10 @@ def warp_products(form, a, b, c, scales=(), selectors=()):
     ],
 )
 def test_mma_sync_gives_recorded_sm_120_results(name, form, selectors):
-    recorded = {part: tiles[-60:] for part, tiles in np.load(VECTORS / f"sm120_mmasync_{name}.npz").items()}
-    a, b = (densely(recorded[part], 4) if "fp4" in name else recorded[part] for part in "ab")
-    scales = [recorded[part] for part in ("sa", "sb") if selectors]
-    assert np.array_equal(warp_products(f"m16n8{form}", a, b, recorded["c"], scales, selectors), recorded["d"])
+    tiles = recorded(f"sm120_mmasync_{name}")
+    a, b = (densely(tiles[part], 4) if "fp4" in name else tiles[part] for part in "ab")
+    scales = [tiles[part] for part in ("sa", "sb") if selectors]
+    assert np.array_equal(warp_products(f"m16n8{form}", a, b, tiles["c"], scales, selectors), tiles["d"])
 
 
 @pytest.mark.parametrize("narrow", NARROW)
@@ -152,14 +151,14 @@ def with_padding(codes, bits):
 
 
 def recorded_on_b200(name, *parts):
-    recorded = np.load(VECTORS / "b200_tcgen05.npz")
-    return [recorded[f"{name}_{part}"] for part in parts]
+    vectors = recorded("b200_tcgen05")
+    return [vectors[f"{name}_{part}"] for part in parts]
 
 
-@needs_vectors
 @pytest.mark.parametrize(("m", "lane"), [(128, 0), (64, 16)])
 @pytest.mark.parametrize(
-    ("name", "code"), [("f16", 0), ("bf16", 1), ("e4m3", 0), ("e5m2", 1), ("e2m3", 3), ("e3m2", 4), ("e2m1", 5)]
+    ("name", "code"),
+    [("f16", 0), ("bf16", 1), ("bf16_floor", 1), ("e4m3", 0), ("e5m2", 1), ("e2m3", 3), ("e3m2", 4), ("e2m1", 5)],
 )
 def test_tcgen05_gives_recorded_b200_results(name, code, m, lane):
     a, b, c, d = recorded_on_b200(name, *"abcd")
@@ -169,7 +168,6 @@ def test_tcgen05_gives_recorded_b200_results(name, code, m, lane):
     assert tcgen05_products("f16" if "16" in name else "f8f6f4", descriptor, a, b, c, lane=lane) == d.tolist()
 
 
-@needs_vectors
 @pytest.mark.parametrize(
     ("name", "kind", "bytes_"),
     [

@@ -33,6 +33,18 @@ OPERANDS = f"{FILL} {FENCE} {SYNC}"
 USE = "add.f32 %r0, %r21, %r21;"
 FLAG = """@%p0 st.shared.b32 [%r11 + 8], 0; bar.sync 0; @%p0 st.shared.b32 [%r8], 5; @%p0 {signal} [%r11 + 8], 1;
     spin: {poll} %r0, [%r11 + 8]; setp.eq.u32 %p2, %r0, 0; @%p2 bra spin; {after} ld.shared.b32 %r0, [%shared];"""
+FRAGMENT = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%r1, %r2, %r3, %r4}, [%r8];"
+WARP_PRODUCT = """mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
+    {%r20, %r21, %r22, %r23}, {%r1, %r2, %r3, %r4}, {%r1, %r2}, {%r30, %r30, %r30, %r30};"""
+MULTIPLY_FRAGMENT = MULTIPLY.replace("%d6, %d6", "{%r1, %r2, %r3, %r4}, %d6").replace("0, 0;", "0;")
+KEEP = "st.local.b32 [kept], %r20;"
+
+
+def refill(before, after=""):
+    """A stage is filled, released at a second mbarrier between `before` and `after`, and filled again."""
+    start = f".local .b32 kept; @%p0 mbarrier.init.shared.b64 [%r11 + 8], 128; {EXPECT} {BULK} {SYNC} {WAIT}"
+    release = "mbarrier.arrive.shared.b64 _, [%r11 + 8];"
+    return f"{start} {before} {release} {after} {wait_for('%r11 + 8', 0)} {EXPECT} {BULK}"
 
 
 class Pair(NamedTuple):
@@ -124,10 +136,7 @@ PAIRS = {
     "pending product": Pair("used before its wait", OPERANDS + MULTIPLY + FINISH + USE, "aligned 0", "aligned 1"),
     "registers of A": Pair(
         "used before its wait",
-        OPERANDS
-        + MULTIPLY.replace("%d6, %d6", "{%r1, %r2, %r3, %r4}, %d6").replace("0, 0;", "0;")
-        + FINISH
-        + "mov.b32 %r2, 0;",
+        OPERANDS + MULTIPLY_FRAGMENT + FINISH + "mov.b32 %r2, 0;",
         FINISH,
     ),
     "operand of wgmma": Pair("overwritten while in use", OPERANDS + MULTIPLY + FINISH + SYNC + WRITE, FINISH),
@@ -150,6 +159,13 @@ PAIRS = {
     ),
     "fence for global memory": Pair("missing fence", OPERANDS + STORE, FENCE, "fence.proxy.async.global;"),
     "cp.async to wgmma": Pair("missing fence", f"{COPY} cp.async.wait_all; {SYNC} {FENCE} {MULTIPLY} {FINISH}", FENCE),
+    "release during ldmatrix": Pair("missing fence", refill(FRAGMENT + WARP_PRODUCT + FENCE, KEEP), FENCE),
+    "release during a load": Pair(
+        "missing fence", refill("ld.shared.b32 %r20, [%r8]; st.local.b32 [kept + 0], %r20;", KEEP), "0], %r20", "0], 1"
+    ),
+    "release before wgmma takes the load": Pair(
+        "missing fence", refill(FRAGMENT + MULTIPLY_FRAGMENT + FINISH, "st.local.b32 [kept], %r1;"), MULTIPLY_FRAGMENT
+    ),
     "wgmma.fence": Pair("missing fence", OPERANDS + MULTIPLY + FINISH, "wgmma.fence.sync.aligned;"),
     "bytes that never come": Pair("deadlock", EXPECT + BULK + WAIT, "[%r11], 2048", "[%r11], 2064"),
     "two barriers": Pair("deadlock", "@%p1 bar.sync 1; @!%p1 bar.sync 1;", "@!%p1 bar.sync 1", "@!%p1 bar.sync 2"),

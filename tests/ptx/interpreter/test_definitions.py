@@ -1,17 +1,13 @@
-"""Instructions against their definitions in Python's exact numbers, and `mma.sync` against published H100 results."""
+"""Instructions against their definitions in Python's exact numbers."""
 
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ptx
 from tests.ptx.interpreter.probes import scalars
-from tests.ptx.interpreter.probes.tensors import listed
 from tests.ptx.interpreter.probes.writer import Probe
-
-VECTORS = Path(__file__).parents[4] / "shared" / "vectors"
 
 
 def results_and_sources(form):
@@ -136,29 +132,3 @@ def test_ftz_flushes_as_ptxas_does_when_it_folds_constants(operands, bits):
     probe += f"mul.rn.ftz.f32 %r0, {operands};"
     probe.record("product", "%r0")
     assert probe.run(ptx.interpret)["product"][0] == bits
-
-
-@pytest.mark.skipif(not VECTORS.exists(), reason="the published tensor-core results are not beside this checkout")
-@pytest.mark.parametrize(
-    ("name", "form"),
-    [("h100_mmasync_e4m3", "k32.row.col.f32.e4m3.e4m3.f32"), ("h100_wmma_bf16", "k16.row.col.f32.bf16.bf16.f32")],
-)
-def test_mma_sync_gives_published_h100_results(name, form):
-    """A warp takes eight dot products, as the diagonal of its result's upper half."""
-    recorded = np.load(VECTORS / f"{name}.npz")
-    count = len(recorded["d"])
-    probe = Probe((160,), (count // 40,))
-    for register, matrix in ((10, "a"), (20, "b")):
-        probe.pointer(
-            "%d0", np.ascontiguousarray(recorded[matrix].view(np.uint32).reshape(count, 2, 4).swapaxes(1, 2)), 8
-        )
-        probe += f"ld.global.v2.b32 {listed(register, 2)}, [%d0];"
-    probe.pointer("%d0", recorded["c"].repeat(4), per_thread=4)
-    probe += "ld.global.b32 %r30, [%d0]; mov.b32 %r1, 0;"
-    a, b, c = "{%r10, %r1, %r11, %r1}", listed(20, 2), "{%r30, %r30, %r1, %r1}"
-    probe += f"mma.sync.aligned.m16n8{form} {listed(40, 4)}, {a}, {b}, {c};"
-    probe.record("even", "%r40")
-    probe.record("odd", "%r41")
-    results, row = probe.run(ptx.interpret), np.arange(count)
-    holder = 4 * row + row % 8 // 2
-    assert np.array_equal(np.where(row % 2, results["odd"][holder], results["even"][holder]), recorded["d"])

@@ -122,6 +122,10 @@ def test_a_fault_with_tensor_memory_is_reported_likewise(monkeypatch, tactic, na
     check_reports(monkeypatch, tactic, *SM_100_FAULTS[name], arch="sm_100", format="mxfp8")
 
 
+def test_a_stage_released_under_ldmatrix_is_reported(monkeypatch, tactic):
+    check_reports(monkeypatch, tactic, removing("fence.proxy.async"), "missing fence", arch="sm_120", format="bf16")
+
+
 def test_a_changed_constant_changes_the_result(monkeypatch, tactic):
     negating_a = replacing(r"(wgmma\.mma_async[^;]*), 1, 1;", r"\1, -1, 1;")
     numoe.testing.assert_same_bits(multiply(monkeypatch, tactic, negating_a), -multiply(monkeypatch, tactic))
