@@ -1,11 +1,13 @@
 """What all tests share: a repeatable Hypothesis profile, the `gpu` mark and the backend fixtures."""
 
+import os
 from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from ptx.runtime.cuda import gpus, why_no_gpu
+from tests.passed_tests import PassedTests
 
 # A first example may compile kernels, so time says nothing. The fixtures that these tests use hold no state.
 settings.register_profile(
@@ -16,6 +18,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("numoe")
+
+
+def pytest_configure(config):
+    if path := os.environ.get("NUMOE_PASSED_TESTS"):
+        config.pluginmanager.register(PassedTests(path))
 
 
 def pytest_runtest_setup(item):

@@ -11,7 +11,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from safetensors.numpy import save_file
 
 from numoe.cli import main
 from numoe.cli.pitfalls import run_lesson
@@ -85,6 +84,7 @@ def test_block_size_matters_more_to_integers_than_to_e4m3(learn):
 
 @pytest.mark.parametrize(("name", "variable"), [("promotion", "weights"), ("block_and_scale", "dense")])
 def test_a_models_weights_replace_the_seeded_ones(name, variable, learn, tmp_path):
+    save_file = pytest.importorskip("safetensors.numpy").save_file
     config = {"model_type": "granitemoe", "num_hidden_layers": 2, "num_local_experts": 2, "num_experts_per_tok": 1}
     (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 96, "intermediate_size": 32}))
     shapes = {"router.layer": (2, 96), "input_linear": (2, 64, 96), "output_linear": (2, 96, 32)}
