@@ -18,6 +18,7 @@ from small_layer import Result
 
 TOLERANCE = 0.2  # Of a row's length. It leaves room for a few roundings to FP8.
 EXAMPLES = 60
+LAYER = 5
 
 
 def judge(trial: Callable[..., Result], choices: dict[str, Any]) -> tuple[bool, str]:
@@ -58,10 +59,15 @@ def begin(description: str | None, *, takes_model: bool = False) -> argparse.Nam
     parser.add_argument("--picture", type=Path, default=picture, help="where the picture goes (%(default)s)")
     if takes_model:
         parser.add_argument("--model", help="a hub id or a folder, whose weights replace the seeded ones")
-        parser.add_argument("--layer", type=int, default=5, help="the model's layer (%(default)s)")
+        parser.add_argument("--layer", type=int, help=f"the model's layer ({LAYER})")
     options = parser.parse_args()
+    options.picture = options.picture.expanduser()
     if options.picture.suffix.lower() not in (".png", ".svg", ".pdf") or not options.picture.parent.is_dir():
         parser.error(f"--picture is {options.picture}; it must be a .png, .svg or .pdf file in a folder that exists")
+    if takes_model:
+        if options.model is None and options.layer is not None:
+            parser.error("--layer needs --model")
+        options.layer = LAYER if options.layer is None else options.layer
     print((description or "").strip())
     return options
 

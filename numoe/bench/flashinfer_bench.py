@@ -13,17 +13,19 @@ from numoe.bench import graphs
 from numoe.bench.cases import SHAPES, Shape
 from numoe.bench.runner import one_line, relative_error
 from numoe.compat.flashinfer import BENCH_ROUTING, BLOCK, flashinfer_bench_moe
+from numoe.tables import table_lines
 
 TOKENS = (1, 7, 14, 15, 16, 32, *range(52, 60), 62, 80, 901, 11948, 14107)
 RESULTS_VERSION = 1
 ERROR_LIMIT = 0.05  # The reference does not quantise between the GEMMs, which costs about 2.7%.
 _ROUTED_SCALE = 2.5
 _CALLS, _REFERENCE_CALLS = 15, 5
-HEADING = f"{'T':>6}{'numoe us':>10}{'eager us':>10}{'reference us':>14}{'speed-up':>10}{'eager':>8}{'error':>8}"
+_COLUMNS = ("tokens", "numoe us", "eager us", "reference us", "speed-up", "eager speed-up", "rel. error")
+HEADING = "  ".join(_COLUMNS)
 
 
 @dataclass
-class Row:
+class Workload:
     """`time_us` is a CUDA graph's. The reference waits for the GPU, so it can only be timed as `eager_us` is."""
 
     tokens: int
@@ -36,13 +38,15 @@ class Row:
     def __str__(self) -> str:
         if self.failure:
             return f"{self.tokens:>6}  failed: {self.failure}"
-        times = f"{self.time_us:>10.1f}{self.eager_us:>10.1f}{self.reference_us:>14.0f}"
-        ratios = f"{self.reference_us / self.time_us:>9.1f}x{self.reference_us / self.eager_us:>7.1f}x"
-        return f"{self.tokens:>6}{times}{ratios}{self.error:>8.1%}"
+        times = [f"{self.time_us:.1f}", f"{self.eager_us:.1f}", f"{self.reference_us:.0f}"]
+        ratios = [f"{self.reference_us / time_us:.1f}x" for time_us in (self.time_us, self.eager_us)]
+        return table_lines([_COLUMNS, [str(self.tokens), *times, *ratios, f"{self.error:.1%}"]], left=())[-1]
 
 
-def measure(tokens: Sequence[int], finished: Callable[[Row], None], shape: Shape = SHAPES["deepseek"]) -> list[Row]:
-    weights, rows = make_weights(shape), [Row(count) for count in tokens]
+def measure(
+    tokens: Sequence[int], finished: Callable[[Workload], None], shape: Shape = SHAPES["deepseek"]
+) -> list[Workload]:
+    weights, rows = make_weights(shape), [Workload(count) for count in tokens]
     for row in rows:
         try:
             arguments = make_arguments(shape, row.tokens, weights)
@@ -59,7 +63,7 @@ def measure(tokens: Sequence[int], finished: Callable[[Row], None], shape: Shape
     return rows
 
 
-def summary(rows: Sequence[Row]) -> str:
+def summary(rows: Sequence[Workload]) -> str:
     if not (timed := [row for row in rows if not row.failure]):
         return "No workload passed."
     graph = statistics.geometric_mean(row.reference_us / row.time_us for row in timed)
@@ -67,7 +71,7 @@ def summary(rows: Sequence[Row]) -> str:
     return f"{len(timed)} of {len(rows)} passed. Geometric mean of the speed-ups: {graph:.1f}x, eager {eager:.1f}x."
 
 
-def as_json(rows: Sequence[Row]) -> dict[str, Any]:
+def as_json(rows: Sequence[Workload]) -> dict[str, Any]:
     return {"version": RESULTS_VERSION, "gpu": torch.cuda.get_device_name(), "rows": [asdict(row) for row in rows]}
 
 

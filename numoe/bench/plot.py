@@ -1,5 +1,6 @@
 """A run as a picture: for each shape, every layer's time as a multiple of the floor."""
 
+import io
 import math
 from pathlib import Path
 
@@ -8,12 +9,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from numoe.bench.results import Row, Run
+from numoe.outputs import PLOT
 
 _STYLES = {
     "numoe": {"label": "numoe", "color": "#0072B2", "marker": "o", "linewidth": 2.5, "zorder": 3},
     "deepgemm": {"label": "DeepGEMM", "color": "#D55E00", "marker": "s"},
     "vllm": {"label": "vLLM", "color": "#009E73", "marker": "^"},
     "torch": {"label": "torch._grouped_mm, bf16", "color": "#888888", "marker": "D"},
+    "per_expert": {"label": "one expert at a time", "color": "#CC79A7", "marker": "v"},
 }
 
 
@@ -29,7 +32,9 @@ def draw(run: Run, path: Path) -> None:
     panels[0].set_ylabel("time / floor (lower is faster)")
     figure.suptitle(run.title(run.rows[0].case), parse_math=False)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-    figure.savefig(path, dpi=150)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:], dpi=150)
+    PLOT.write(path, picture.getvalue())
 
 
 def _draw_shape(axes: Axes, rows: list[Row], peers: list[str]) -> None:

@@ -1,13 +1,17 @@
 """What a benchmark run finds, the figures that follow from it, and its JSON form."""
 
+import json
 import statistics
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numoe.bench.cases import GGUF_MIXES, Case
+from numoe.outputs import FileKind
 
 JSON_VERSION = 1
+RESULTS = FileKind("a benchmark's results", lambda path: {"gpu", "rows"} <= json.loads(path.read_bytes()).keys())
 
 # How far a peer's output may lie from numoe's, as |peer - numoe| / |numoe|. A peer in bf16 does not round its
 # activations to FP8, which alone makes about 3%.
@@ -87,6 +91,10 @@ class Run:
         rows = [{**asdict(row), "speedup": row.speedup, "over_floor": row.over_floor} for row in self.rows]
         means = {name: geometric_mean(row[name] for row in rows) for name in ("speedup", "over_floor")}
         return {"version": JSON_VERSION, **asdict(self), "rows": rows, "geometric_means": means}
+
+
+def save_results(path: Path, results: dict[str, Any]) -> None:
+    RESULTS.write(path, f"{json.dumps(results, indent=1)}\n".encode())
 
 
 def geometric_mean(ratios: Iterable[float | None]) -> float | None:

@@ -18,6 +18,7 @@ COMMANDS = {
     "selftest": "compare the GPU at hand with the emulator",
 }
 _FAILED = 2
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,3 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"numoe {arguments.command}: {message}", file=sys.stderr)
         return _FAILED
+    except KeyboardInterrupt:
+        print(f"numoe {arguments.command}: interrupted", file=sys.stderr)
+        return _INTERRUPTED

@@ -4,17 +4,21 @@ import argparse
 import json
 import shlex
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from numoe.cli.options import flag_of, path_option, refuse_other_options
+from numoe.cli.preconditions import check_output
+from numoe.cli.sizes import parse_sizes
 from numoe.fuzzing.blueprint import ACTIVATIONS, LIMITS
 from numoe.fuzzing.features import FEATURES
 from numoe.fuzzing.findings import Finding
 from numoe.fuzzing.isolation import CALL_TIMEOUT
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.search import fuzz, rerun
+from numoe.fuzzing.storage import FINDING
 from numoe.fuzzing.targets import TARGETS
 
 _LOGGED_EVERY = 50
@@ -30,17 +34,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--examples", type=int, default=200, help="how many cases to try (default: %(default)s)")
     add("--seed", type=int, default=0)
     for name in LIMITS:
-        add(f"--{name.replace('_', '-')}", metavar="SIZES", help="the sizes allowed: 128, or 1,7,64, or 1-512")
+        add(flag_of(name), action="append", metavar="SIZES", help="the sizes allowed: 128, or 1,7,64, or 1-512")
     add("--without", action="append", default=[], metavar="NAMES", help=f"features to turn off: {', '.join(FEATURES)}")
-    add("--time-limit", type=float, metavar="SECONDS", help="stop after this long")
+    add("--time-limit", type=float, metavar="SECONDS", help="start no call after this long")
     add("--call-timeout", type=float, metavar="SECONDS", help=f"a longer call is a hang (default: {CALL_TIMEOUT:g})")
-    add("--no-isolate", dest="isolate", action="store_false", help="call the kernel in this process, for a debugger")
-    add("--save", type=Path, metavar="FILE", help="where to save a finding (default: a new finding-<pitfall>.npz)")
-    add("--replay", type=Path, metavar="FILE", help="make only the calls of a saved finding")
+    add("--no-isolate", action="store_true", help="call the kernel in this process, for a debugger")
+    add(
+        "--save",
+        type=path_option,
+        metavar="FILE",
+        help="where to save a finding (default: a new finding-<pitfall>.npz)",
+    )
+    add("--replay", type=path_option, metavar="FILE", help="make only the calls of a saved finding")
     add("--json", action="store_true", help="print the report as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.no_isolate and arguments.call_timeout is not None:
+        raise ValueError("--call-timeout cannot stop a kernel that runs in this process; leave out --no-isolate")
     with redirect_stdout(sys.stderr):  # The kernel may print.
         result, text = _replay(arguments) if arguments.replay else _search(arguments)
     print(json.dumps({"version": 1} | result, indent=2) if arguments.json else text)
@@ -48,7 +59,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _replay(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    options = {name: getattr(arguments, name) for name in ("arrays", "isolate", "call_timeout")}
+    takes = ("arrays", "no_isolate", "call_timeout", "json")
+    refuse_other_options(arguments, add_arguments, "replay", takes=takes, positional=["kernel"])
+    options = {"arrays": arguments.arrays, "isolate": not arguments.no_isolate, "call_timeout": arguments.call_timeout}
     finding = rerun(arguments.kernel, arguments.replay, **options)
     if finding is None:
         return {"ok": True, "findings": []}, "The kernel passes this case."
@@ -56,11 +69,10 @@ def _replay(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
 
 def _search(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
-        raise ValueError(f"--save must name a file in a folder that exists, not {arguments.save}")
-    names = ("format", "examples", "seed", "target", "activation", "arrays", "time_limit", "isolate", "call_timeout")
+    check_output("--save", arguments.save, FINDING)
+    names = ("format", "examples", "seed", "target", "activation", "arrays", "time_limit", "call_timeout")
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    options |= {name: _parse_sizes(name, getattr(arguments, name)) for name in LIMITS}
+    options |= {name: _sizes(name, getattr(arguments, name)) for name in LIMITS}
     without = " ".join(arguments.without).replace(",", " ").split()
     lines = count(1)
 
@@ -70,13 +82,13 @@ def _search(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
         elif next(lines) % _LOGGED_EVERY == 0 or not line.endswith("passed"):
             print(line, file=sys.stderr)
 
-    report = fuzz(arguments.kernel, without=without, progress=show, **options)
+    report = fuzz(arguments.kernel, without=without, isolate=not arguments.no_isolate, progress=show, **options)
     if sys.stderr.isatty():
         show("")
     result, text = report.as_dict(), str(report)
     for finding, entry in zip(report.findings, result["findings"], strict=True):
         try:
-            entry |= _save(finding, arguments.kernel, arguments.save or _new_path(finding.pitfall))
+            entry |= _save(finding, arguments.kernel, arguments.save)
         except OSError as error:
             print(f"numoe fuzz: the finding was not saved: {error}", file=sys.stderr)
         else:
@@ -84,24 +96,30 @@ def _search(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
     return result, text
 
 
-def _parse_sizes(name: str, text: str | None) -> list[int] | None:
-    if text is None:
+def _sizes(name: str, texts: list[str] | None) -> list[int] | None:
+    if texts is None:
         return None
-    sizes, limits = [], LIMITS[name]
-    for part in text.split(","):
-        first, dash, last = (word.strip() for word in part.partition("-"))
-        if not first.isdecimal() or (dash and not last.isdecimal()):
-            raise ValueError(f"--{name.replace('_', '-')} must look like 128, 1,7,64 or 1-512, not {text!r}")
-        sizes += [size for size in limits if int(first) <= size <= int(last)] if dash else [int(first)]
-    return sizes
+    return [size for text in texts for size in parse_sizes(flag_of(name), text, LIMITS[name])]
 
 
-def _new_path(pitfall: str) -> Path:
-    paths = (Path(f"finding-{pitfall}{f'-{number}' if number > 1 else ''}.npz") for number in count(1))
-    return next(path for path in paths if not path.exists())
-
-
-def _save(finding: Finding, kernel: str, path: Path) -> dict[str, str]:
-    finding.save(path)
+def _save(finding: Finding, kernel: str, path: Path | None) -> dict[str, str]:
+    if path is None:
+        path = _save_as_new_file(finding)
+    else:
+        finding.save(path)
     command = shlex.join(["numoe", "fuzz", kernel, "--replay", str(path)])
     return {"file": str(path), "replay": command, "test": finding.as_test(kernel, path)}
+
+
+def _save_as_new_file(finding: Finding) -> Path:
+    for number in count(1):
+        path = Path(f"finding-{finding.pitfall}{f'-{number}' if number > 1 else ''}.npz")
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)  # Claims the name, which another run in this folder may want too.
+            break
+    try:
+        finding.save(path)
+    except BaseException:
+        path.unlink()
+        raise
+    return path

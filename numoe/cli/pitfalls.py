@@ -2,10 +2,14 @@
 
 import argparse
 import ast
+import os
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
+
+from numoe.cli.options import path_option
+from ptx.runtime.files import write_atomically
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the lessons inside the package. In a checkout they are beside it.
@@ -13,7 +17,9 @@ FOLDER = _PACKAGE / "lessons" if (_PACKAGE / "lessons").is_dir() else _PACKAGE.p
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--copy", type=Path, metavar="FOLDER", help="copy the lessons there; no file is overwritten")
+    parser.add_argument(
+        "--copy", type=path_option, metavar="FOLDER", help="copy the lessons there; no file is overwritten"
+    )
     parser.add_argument("lesson", nargs="?", help="the number or name of a lesson to run; without one, list them")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="the lesson's options, which its --help lists")
 
@@ -74,10 +80,9 @@ def _copy(destination: Path) -> None:
     destination.mkdir(parents=True, exist_ok=True)
     for source in _scripts("*.py"):
         target, text = destination / source.name, source.read_bytes()
-        try:
-            with target.open("xb") as file:
-                file.write(text)
+        if not os.path.lexists(target):
+            write_atomically(target, text)
             print(f"wrote {target}")
-        except FileExistsError:
+        else:
             same = target.is_file() and target.read_bytes() == text
             print(f"kept  {target}{'' if same else ', which differs from the original'}")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from emulate.recipe import describe
 from numoe.arrays import checks, to_numpy
 from numoe.arrays.tensor import BFLOAT16, FLOAT32, FLOAT64
 from numoe.checkpoints import load
+from numoe.cli.options import path_option
 from numoe.comparison import compare
 from numoe.engine.backends import BACKENDS, EVERY_ARCH
 from numoe.layer import MoELayer
@@ -40,10 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="default: the GPU if there is one")
     parser.add_argument("--arch", choices=EVERY_ARCH, help="whose arithmetic (default: the GPU's, else sm_90)")
     tokens = parser.add_mutually_exclusive_group()
-    tokens.add_argument("--input", type=Path, metavar="FILE.npy", help="activations of shape [..., H]")
+    tokens.add_argument("--input", type=path_option, metavar="FILE.npy", help="activations of shape [..., H]")
     tokens.add_argument("--tokens", type=int, help=f"how many seeded tokens (default: {_DEFAULT_TOKENS})")
     tokens.add_argument("--prompt", help="text whose real inputs to the layer are the tokens; needs transformers")
-    parser.add_argument("--seed", type=int, default=0, help="of the synthetic layer and tokens (default: 0)")
+    parser.add_argument("--seed", type=int, help="of the synthetic layer and tokens (default: 0)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
@@ -53,6 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     for option in ("layer", "prompt"):
         if source is None and getattr(arguments, option) is not None:
             raise ValueError(f"--{option} needs a model: give a hub id or a folder")
+    if source is not None and arguments.seed is not None and (arguments.input or arguments.prompt) is not None:
+        raise ValueError("--seed has nothing to seed: the layer is the model's, and the tokens are given")
+    seed = arguments.seed or 0
     activations = None if arguments.input is None else _read_activations(arguments.input)
     tokens = integer("--tokens", _DEFAULT_TOKENS if arguments.tokens is None else arguments.tokens, 0)
     index, only_format = arguments.layer or 0, formats[0] if len(formats) == 1 else None
@@ -60,14 +65,14 @@ def run(arguments: argparse.Namespace) -> int:
         activations = _prompt_inputs(source, arguments.prompt, index)
 
     if source is None:
-        layer = synthetic_layer(only_format or ("bf16" if formats else "fp8_block"), seed=arguments.seed)
-        layer_origin = f"synthetic, seed {arguments.seed}, made offline"
+        layer = synthetic_layer(only_format or ("bf16" if formats else "fp8_block"), seed=seed)
+        layer_origin = f"synthetic, seed {seed}, made offline"
     else:
         layer, layer_origin = load(source, layer=index, format=only_format), f"{source}, layer {index}"
     count, width, hidden = layer.experts.gate.shape
     if activations is None:
         checks.check_slots("--tokens", (tokens, layer.routing.top_k))
-        x, tokens_origin = synthetic_tokens(tokens, hidden, seed=arguments.seed), f"synthetic, seed {arguments.seed}"
+        x, tokens_origin = synthetic_tokens(tokens, hidden, seed=seed), f"synthetic, seed {seed}"
     elif activations.shape[-1:] == (hidden,):
         x, tokens_origin = activations.reshape(-1, hidden), str(arguments.input or "the prompt")
     else:
@@ -121,7 +126,10 @@ def _source_and_formats(arguments: argparse.Namespace) -> tuple[Any, list[str | 
         and ("/" in words[-1] or Path(words[-1]).exists())
     ):
         source = words.pop()  # argparse gives --format all that follows it.
-    return source, [_parse_format(name) for word in words for name in word.split(",") if name]
+    names = [name.strip() for word in words for name in word.split(",") if name.strip()]
+    if words and not names:
+        raise ValueError(f"--format is empty; it must be {_FORMAT_HELP}")
+    return source and os.path.expanduser(source), [_parse_format(name) for name in names]
 
 
 def _parse_format(text: str) -> str | Format:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from emulate.checks import one_of
-from numoe.cli.preconditions import check_writable, require_gpu
+from numoe import __version__
+from numoe.cli.options import path_option
+from numoe.cli.preconditions import check_output, require_gpu
 from numoe.engine.backends import EVERY_ARCH, choose_backend
 from numoe.selftest import recording
 from numoe.selftest.checks import GGUF, LEVELS, Check, Outcome, list_checks
@@ -17,18 +19,22 @@ from numoe.selftest.plan import FORMATS
 from numoe.selftest.worker import run_checks
 from ptx.runtime.cuda import gpus
 
-_PACKAGES = ("numoe", "numba", "numba-cuda", "cuda-bindings", "numpy", "ml-dtypes")
+_PACKAGES = ("numba", "numba-cuda", "cuda-bindings", "numpy", "ml-dtypes")
 _SHARE_OF_A_CHECK = 0.2  # Of the time limit, so that one hang leaves time for the rest.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats = dict.fromkeys(format for formats in FORMATS.values() for format in formats)
-    parser.add_argument("--only", nargs="+", choices=LEVELS, default=LEVELS, help="default: all three")
-    parser.add_argument("--format", nargs="+", choices=[*formats, GGUF], help="default: all that have kernels")
+    parser.add_argument("--only", nargs="+", action="extend", choices=LEVELS, help="default: all three")
+    parser.add_argument(
+        "--format", nargs="+", action="extend", choices=[*formats, GGUF], help="default: all with kernels"
+    )
     parser.add_argument("--backend", choices=("cuda", "interpret"), default="cuda", help="default: the first GPU")
     parser.add_argument("--arch", choices=EVERY_ARCH, help="whose kernels to interpret (default: sm_90)")
     parser.add_argument("--time-limit", type=float, default=900, metavar="SECONDS", help="in all (default: 900)")
-    parser.add_argument("--save", type=Path, metavar="FILE.npz", help="write the results, to send with a bug report")
+    parser.add_argument(
+        "--save", type=path_option, metavar="FILE.npz", help="write the results, to send with a bug report"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,9 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
     formats = arguments.format or available
     for format in formats:
         one_of(f"on {arch}, --format", format, available)
-    checks = [check for check in list_checks(arguments.backend, arch, formats) if check.level in arguments.only]
+    levels = arguments.only or LEVELS
+    checks = [check for check in list_checks(arguments.backend, arch, formats) if check.level in levels]
     if not checks:  # An exit status of 0 would say that something passed.
-        raise ValueError(f"there is no check of {', '.join(formats)} on {arch} at --only {' '.join(arguments.only)}")
+        raise ValueError(f"there is no check of {', '.join(formats)} on {arch} at --only {' '.join(levels)}")
     device = gpus()[0].name if arguments.backend == "cuda" else "the interpreter"
     print(f"{device} ({arch}) against the emulator: {len(checks)} checks", flush=True)
 
@@ -67,13 +74,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_options(arguments: argparse.Namespace) -> None:
     if not arguments.time_limit > 0:
         raise ValueError(f"--time-limit is {arguments.time_limit:g}; it must be a positive number of seconds")
-    check_writable("--save", arguments.save)
+    check_output("--save", arguments.save, recording.RECORDING)
     if arguments.backend == "cuda":
         require_gpu("test", "--backend interpret")
 
 
 def _save(path: Path, header: dict[str, Any], checks: list[Check], outcomes: list[Outcome]) -> None:
-    versions = {"python": platform.python_version(), "system": platform.system()}
+    versions = {"python": platform.python_version(), "system": platform.system(), "numoe": __version__}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

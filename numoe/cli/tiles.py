@@ -69,7 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _sides(text: str) -> tuple[int, ...]:
-    if not (match := re.fullmatch(r"(\d+)X(\d+)X(\d+)", re.sub(r"[x*,\u00d7]", "X", "".join(text.split())))):
+    separator = "," if "," in text else "[xX*\u00d7]"  # Never both: 1,024x128 is not 1x24x128.
+    if not (match := re.fullmatch(separator.join([r"(\d+)"] * 3), "".join(text.split()))):
         raise ValueError(f"--tile is {text!r}; it must be MxNxK, such as 128x256x128")
     return tuple(integer(f"a side of --tile {text}", int(side), 1, _LONGEST_SIDE) for side in match.groups())
 

@@ -21,13 +21,14 @@ _HOPELESS = 3  # A tactic predicted to take this many times as long as another i
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_arguments(parser)
     add = parser.add_argument
-    add("--tokens", nargs="+", type=int, default=_TOKENS, metavar="T", help="default: powers of two up to 16384")
+    add("--tokens", nargs="+", action="extend", type=int, metavar="T", help="default: powers of two up to 16384")
     add("--routing", choices=ROUTINGS, default="uniform", help="how ids are drawn; default: %(default)s")
     add("--list", action="store_true", help="time nothing; show the file's entries, and why any is not used")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    shape, format = shape_of(arguments, arguments.tokens), arguments.format
+    token_counts = sorted(set(arguments.tokens or _TOKENS))
+    shape, format = shape_of(arguments, token_counts), arguments.format
     require_gpu("tune", "numoe tiles")
     backend: Any = choose_backend("cuda", None, None)
     device = backend.target
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     tuning.save([])  # A file that cannot be written should not cost the timings.
     print(f"{device.name}; {describe(shape)}; {format}. Microseconds per CUDA-graph replay from a cold L2.")
     times_us = _timer(shape, format, arguments.routing)
-    for tokens in sorted(set(arguments.tokens)):
+    for tokens in token_counts:
         problem = problem_of(shape, format, tokens)
         times = times_us(tokens, _worth_timing(device, problem, shape))
         ranked = sorted(times, key=times.__getitem__)

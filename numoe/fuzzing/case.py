@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import ml_dtypes
 import numpy as np
@@ -13,22 +13,9 @@ from emulate.formats import Format
 from emulate.formats.quantizers import Encoded, dequantize
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.precision import PRECISIONS, Precision
+from numoe.fuzzing.runner import LocalRunner
+from numoe.fuzzing.symptoms import Arrays, Symptom
 from numoe.quantized import Quantized
-
-Arrays = dict[str, np.ndarray]
-
-
-class Symptom(NamedTuple):
-    """How a kernel failed."""
-
-    kind: str  # wrong_values, wrong_type, raised, crashed, hung, changed_input, unrepeatable or overwritten.
-    evidence: str
-    seen: Mapping[str, np.ndarray] = {}
-    rows: tuple[int, ...] = ()
-
-    @property
-    def fatal(self) -> bool:
-        return self.kind in ("crashed", "hung")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,8 +57,6 @@ class Case(ABC):
     def check(self, kernel: Callable[..., Any], *, arrays: str = "numpy") -> None:
         """Calls the kernel, and raises AssertionError unless its answer is right."""
         __tracebackhide__ = True
-        from numoe.fuzzing.runner import LocalRunner
-
         outcome = LocalRunner(kernel, arrays).perform(self, "call")
         if symptom := outcome if isinstance(outcome, Symptom) else self.judge(outcome):
             raise AssertionError(f"{symptom.evidence} ({self})")

@@ -1,10 +1,10 @@
 """Names the mechanism behind a shrunk failure, from further answers of the kernel and nothing else."""
 
 from numoe.fuzzing.blueprint import BLOCK, Blueprint
-from numoe.fuzzing.case import Symptom
 from numoe.fuzzing.features import UNKNOWN
 from numoe.fuzzing.scale_probes import name_scale_fault
 from numoe.fuzzing.session import Session, Trial
+from numoe.fuzzing.symptoms import Symptom
 
 _ALIGNED_ROWS = 768  # A multiple of every usual tile.
 _CONFIRMATIONS = 3

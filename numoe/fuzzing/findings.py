@@ -7,9 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from numoe.fuzzing.case import Case, Symptom
-from numoe.fuzzing.features import CURES, EXTRAS, FEATURES, UNKNOWN
+from numoe.fuzzing import storage
+from numoe.fuzzing.case import Case
+from numoe.fuzzing.features import CHECKS, CURES, EXTRAS, FEATURES, UNKNOWN
+from numoe.fuzzing.isolation import CALL_TIMEOUT
+from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.session import actions_before
+from numoe.fuzzing.symptoms import Symptom
+from numoe.fuzzing.targets import TARGETS
 
 _CALLS_SHOWN = 3
 _TEST = """\
@@ -61,9 +66,13 @@ class Finding:
         return replace(self, _symptom=symptom)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from numoe.fuzzing.storage import save_finding
-
-        save_finding(self, path)
+        """Replaces an earlier finding at `path`, but no other file. If it fails, that finding is as it was."""
+        calls = {f"history/{index}": case for index, case in enumerate(self.history)} | {"case": self.case}
+        about = {"target": self.case.target, "format": self.case.format} | self.as_dict()
+        about |= {"arrays": self.arrays, "call_timeout": self.call_timeout}
+        about["options"] = {prefix: case.options for prefix, case in calls.items()}
+        inputs = {prefix: case.arrays for prefix, case in calls.items()}
+        storage.write(path, about, {**inputs, "expected": self.expected, "seen": self.seen})
 
     def as_test(self, kernel: str, path: str | os.PathLike[str]) -> str:
         """The source of a pytest test that replays the file at `path` on "module:function"."""
@@ -87,6 +96,25 @@ class Finding:
         if self.turn_off:
             lines.append(f"          If the kernel does not claim this, turn it off: without={self.turn_off!r}.")
         return "\n".join(lines)
+
+
+def load_finding(path: str | os.PathLike[str]) -> Finding:
+    with storage.reading(path) as (about, groups):
+        for name, known in (("target", TARGETS), ("format", PRECISIONS), ("check", ("call", "batch", *CHECKS))):
+            if about[name] not in known:
+                reason = f"{name} must be one of {', '.join(known)}, not {about[name]!r}"
+                raise storage.Unreplayable(f"its {reason}; a later numoe may have saved it")
+        target, format = TARGETS[about["target"]], about["format"]
+        prefixes = [*(f"history/{index}" for index in range(len(about["history"]))), "case"]
+        *history, case = calls = [target(format, groups[prefix], about["options"][prefix]) for prefix in prefixes]
+        for call in calls:  # A missing or misshapen array is the file's fault, and must not be laid on the kernel.
+            call.invoke(lambda *arguments, **options: None, call.arrays)
+        if case.expected.keys() != groups["expected"].keys() or (about["check"] == "capture" and len(history) < 2):
+            raise storage.Unreplayable("parts of it are missing")
+        symptom = Symptom(about["symptom"], about["evidence"], groups.get("seen", {}))
+        settings = about["arrays"], float(about.get("call_timeout", CALL_TIMEOUT))
+        features = tuple(about["features"])
+        return Finding(about["pitfall"], case, tuple(history), about["check"], features, *settings, symptom)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,21 @@
 """From a first failure to a finding: does it need earlier calls, how small does it go, and what is it?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from numoe.fuzzing.blueprint import Blueprint
-from numoe.fuzzing.case import Symptom
 from numoe.fuzzing.diagnosis import diagnose
 from numoe.fuzzing.features import UNKNOWN
 from numoe.fuzzing.runner import Interrupted
 from numoe.fuzzing.session import Session, Trial, differ
-from numoe.fuzzing.shrink import same_fault, shrink
+from numoe.fuzzing.shrink import Shrinker, same_fault
+from numoe.fuzzing.symptoms import Symptom
 
 _CONFIRMATIONS = 3
 _MOST_HISTORY_BYTES = 2**27
 
 
 class Investigation:
-    """`trial`, `symptom` and `pitfall` always hold the best account so far, so time may run out at any step."""
+    """`trial`, `symptom` and `pitfall` always hold the best account so far, so it may be interrupted at any step."""
 
     def __init__(self, session: Session, trial: Trial, symptom: Symptom, passed: Sequence[Trial]) -> None:
         self._session, self._passed = session, passed
@@ -25,14 +25,16 @@ class Investigation:
         self.unchecked: list[str] = []
         self._confirmed = False
 
-    def run(self) -> None:
+    def run(self, announce: Callable[[], None]) -> None:
         try:
+            announce()
             if self.symptom.fatal:
                 self._after_death()
             else:
                 self._in_living_process()
                 self._confirm_afresh()
-        except Interrupted as reason:
+        except (Interrupted, KeyboardInterrupt) as interruption:
+            reason = interruption if isinstance(interruption, Interrupted) else "it was interrupted"
             self.unchecked.append(f"The finding was not fully shrunk, named and confirmed: {reason}.")
 
     def _take(self, trial: Trial, symptom: Symptom | None) -> bool:
@@ -41,11 +43,18 @@ class Investigation:
         self.trial, self.symptom = trial, symptom
         return True
 
+    def _shrink(self, test: Callable[[Trial], Symptom | None]) -> None:
+        shrinker = Shrinker(self.trial, self.symptom, self._session.space, test)
+        try:
+            shrinker.run()
+        finally:
+            self.trial, self.symptom = shrinker.trial, shrinker.symptom
+
     def _shrink_and_name(self) -> None:
         session, plain = self._session, self.trial._replace(check="call")
         if plain != self.trial:
             self._take(plain, session.attempt(plain))
-        self.trial, self.symptom = shrink(self.trial, self.symptom, session.space, session.attempt)
+        self._shrink(session.attempt)
         self.pitfall = diagnose(session, self.trial, self.symptom)
 
     def _after_death(self) -> None:
@@ -121,11 +130,16 @@ class Investigation:
         if self.trial.check != "call":
             plain = self.trial._replace(check="call")
             self._take(plain, self._only_after_history(plain))
-        self.trial, self.symptom = shrink(self.trial, self.symptom, self._session.space, self._only_after_history)
+        try:
+            self._shrink(self._only_after_history)
+        finally:
+            self._grow_workspace_first()
+
+    def _grow_workspace_first(self) -> None:
+        """In a fresh process the last call might grow the workspace, which clears it."""
         (earlier,), blueprint = self.trial.history, self.trial.blueprint
         covers = earlier.but(tokens=blueprint.tokens, batch=blueprint.batch) == blueprint and not blueprint.extras
         if not (covers and earlier.tokens >= blueprint.tokens and blueprint.routing == "balanced"):
-            # In a fresh process the last call might grow the workspace, which clears it. So grow it first.
             self.trial = self.trial._replace(history=(blueprint.but(blank=True), earlier))
 
     def _keep_history(self) -> None:

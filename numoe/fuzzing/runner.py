@@ -1,10 +1,11 @@
 """Calls a kernel in this process, on NumPy arrays or torch tensors."""
 
 import importlib.util
+import math
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -13,10 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from numoe.arrays import to_numpy
-from numoe.fuzzing.case import Arrays, Case, Symptom
+from numoe.fuzzing.symptoms import Arrays, Outcome, Symptom
 
 Kernel = Callable[..., Any]
-Outcome = Arrays | Symptom
 _PACKAGE, _LIBRARIES = Path(__file__).parent, Path(np.__file__).parents[1]
 _ROW_PADDING = 32  # Elements, so that padded rows stay aligned for any vector load.
 
@@ -28,9 +28,26 @@ class Interrupted(Exception):
 OUT_OF_TIME = "time ran out"
 
 
+class Invocation(Protocol):
+    """What a runner needs of a case."""
+
+    @property
+    def arrays(self) -> Arrays: ...
+
+    @property
+    def options(self) -> dict[str, Any]: ...
+
+    def invoke(self, kernel: Kernel, arrays: Mapping[str, Any]) -> Any: ...
+
+    def unpack(self, result: Any) -> dict[str, Any]: ...
+
+
 class Runner(Protocol):
-    def perform(self, case: Case, action: str) -> Outcome:
-        """`action` is "call"; "follow", a call that must leave the last result alone; "capture"; or "replay"."""
+    def perform(self, case: Invocation, action: str, cut_off: float = math.inf) -> Outcome:
+        """`action` is "call"; "follow", a call that must leave the last result alone; "capture"; or "replay".
+
+        A kernel in a process of its own is stopped when `time.monotonic()` reaches `cut_off`.
+        """
 
     def can_capture(self) -> bool: ...
 
@@ -47,7 +64,7 @@ def load_kernel(kernel: Kernel | str) -> Kernel:
         if not source or not name:
             raise ValueError(f"the kernel must be given as module:function or file.py:function, not {kernel!r}")
         try:
-            kernel = _import(source, name.split("."))
+            kernel = _import(os.path.expanduser(source), name.split("."))
         except (Exception, SystemExit) as error:
             raise ValueError(f"cannot load {source}:{name}: {type(error).__name__}: {error}") from error
     if not callable(kernel):
@@ -130,7 +147,7 @@ class LocalRunner:
     def close(self) -> None:
         self._last, self._captured = ({}, {}), None
 
-    def perform(self, case: Case, action: str) -> Outcome:
+    def perform(self, case: Invocation, action: str, cut_off: float = math.inf) -> Outcome:
         if self._device_lost:
             raise Interrupted("the kernel left the device unusable in this process (isolate=True starts afresh)")
         given = {name: self._place(name, array, case) for name, array in case.arrays.items()}
@@ -162,7 +179,7 @@ class LocalRunner:
             return False
         return True
 
-    def _run(self, case: Case, action: str, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _run(self, case: Invocation, action: str, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if action not in ("capture", "replay"):
             return case.invoke(self._kernel, given), given
         if action == "capture":
@@ -174,7 +191,7 @@ class LocalRunner:
                 buffers[name][...] = array
         return replay(), buffers
 
-    def _place(self, name: str, array: np.ndarray, case: Case) -> Any:
+    def _place(self, name: str, array: np.ndarray, case: Invocation) -> Any:
         """A copy for the kernel, so that nothing it does can spoil the case."""
         if name in case.options.get("strided", ()) and array.ndim > 1:
             transposed = name in ("ids", "weights") or name.endswith("_scales")

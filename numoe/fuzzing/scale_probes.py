@@ -12,9 +12,10 @@ import ml_dtypes
 import numpy as np
 
 from numoe.fuzzing.blueprint import BLOCK, Blueprint
-from numoe.fuzzing.case import Symptom, block_grid, spread
+from numoe.fuzzing.case import block_grid, spread
 from numoe.fuzzing.ingredients import expert_ids, signs
 from numoe.fuzzing.session import Session
+from numoe.fuzzing.symptoms import Symptom
 from numoe.fuzzing.targets.experts import MATRICES, ExpertsCase
 
 _GATE = 64.0

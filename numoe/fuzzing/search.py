@@ -9,18 +9,18 @@ from numbers import Integral, Real
 from os import PathLike
 from typing import Any
 
+from emulate.checks import flag
 from emulate.formats import Format
 from numoe.fuzzing import plan
 from numoe.fuzzing.blueprint import Sizes, Space
-from numoe.fuzzing.case import Symptom
 from numoe.fuzzing.features import CHECKS, MAY_REFUSE
-from numoe.fuzzing.findings import Finding, Report
+from numoe.fuzzing.findings import Finding, Report, load_finding
 from numoe.fuzzing.investigation import Investigation
 from numoe.fuzzing.isolation import CALL_TIMEOUT, IsolatedRunner
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.runner import Interrupted, Kernel, LocalRunner, Runner
 from numoe.fuzzing.session import Examiner, Session, Trial
-from numoe.fuzzing.storage import load_finding
+from numoe.fuzzing.symptoms import Symptom
 from numoe.fuzzing.targets import resolve_target
 
 
@@ -41,15 +41,19 @@ def fuzz(
     width: Sizes = None,
     time_limit: float | None = None,
     isolate: bool = False,
-    call_timeout: float = CALL_TIMEOUT,
+    call_timeout: float | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Tests a kernel until it has passed `examples` cases or failed one, which is then shrunk and named.
 
     `target` says what the kernel is: "experts", "router", "quantizer" or "grouped_gemm". Each size is a number or an
-    iterable of those allowed. `without` turns off features that the kernel does not claim. See docs/fuzzing.md.
+    iterable of those allowed. `without` turns off features that the kernel does not claim.
+    No call starts after `time_limit`, but one that is under way may take its `call_timeout`, so that no hang passes.
+    Ctrl-C after a failure ends the shrinking, and the report has the finding as it stands.
     """
     case_type, format = resolve_target(target, format)
+    if activation != "silu" and target != "experts":
+        raise ValueError(f"activation is {activation!r}, but a kernel of target {target!r} has none")
     sizes = {"tokens": tokens, "num_experts": num_experts, "top_k": top_k, "hidden": hidden, "width": width}
     precision = PRECISIONS[format]
     space = Space(sizes, without, activation, precision.row_multiple, target).excluding(precision.lacks)
@@ -57,9 +61,10 @@ def fuzz(
     if not (progress is None or callable(progress)):
         raise TypeError(f"progress must be a function that takes a line of text, not {progress!r}")
     deadline = math.inf if time_limit is None else time.monotonic() + _seconds("time_limit", time_limit)
-    with closing(_runner(kernel, arrays, isolate, call_timeout, deadline)) as runner:
+    timeout = _timeout(call_timeout, isolate, CALL_TIMEOUT)
+    with closing(_runner(kernel, arrays, isolate, timeout, deadline)) as runner:
         session = Session(runner, deadline, case_type, format, space)
-        return _Search(session, arrays, float(call_timeout), progress or (lambda line: None)).run(examples, seed)
+        return _Search(session, arrays, timeout, progress or (lambda line: None)).run(examples, seed)
 
 
 def rerun(
@@ -72,7 +77,7 @@ def rerun(
 ) -> Finding | None:
     """The saved finding with today's evidence, or None if the kernel passes."""
     finding = load_finding(path)
-    timeout = finding.call_timeout if call_timeout is None else call_timeout
+    timeout = _timeout(call_timeout, isolate, finding.call_timeout)
     with closing(_runner(kernel, arrays or finding.arrays, isolate, timeout, math.inf)) as runner:
         if finding.check == "capture" and not runner.can_capture():
             raise TypeError("the finding is about capture and replay, but the kernel has no `capture`")
@@ -92,8 +97,14 @@ def _seconds(name: str, seconds: Any) -> float:
     return float(seconds)
 
 
-def _runner(kernel: Kernel | str, arrays: str, isolate: bool, call_timeout: float, deadline: float) -> Runner:
-    timeout = _seconds("call_timeout", call_timeout)
+def _timeout(call_timeout: float | None, isolate: bool, default: float) -> float:
+    timeout = _seconds("call_timeout", default if call_timeout is None else call_timeout)
+    if not flag("isolate", isolate) and call_timeout is not None:
+        raise ValueError("call_timeout needs isolate=True: only a kernel in a process of its own can be stopped")
+    return timeout
+
+
+def _runner(kernel: Kernel | str, arrays: str, isolate: bool, timeout: float, deadline: float) -> Runner:
     return IsolatedRunner(kernel, arrays, timeout, deadline) if isolate else LocalRunner(kernel, arrays)
 
 
@@ -160,15 +171,16 @@ class _Search:
                 self._unchecked.append(f"{', '.join(sorted(optional))}: refused with {refusal.evidence}")
         if symptom is None:
             self._passed.append(trial)
+            session.cut_off = math.inf  # The report would now be a pass, so a call cut short could hide a hang.
         else:
             self._investigate(trial, symptom)
         return symptom is None
 
     def _investigate(self, trial: Trial, symptom: Symptom) -> None:
         session = self._session
-        self._progress(f"case {len(self._passed) + 1} failed; shrinking and probing it")
+        session.cut_off = session.deadline
         investigation = Investigation(session, trial, symptom, self._passed)
-        investigation.run()
+        investigation.run(lambda: self._progress(f"case {len(self._passed) + 1} failed; shrinking and probing it"))
         trial = investigation.trial
         history = tuple(map(session.build, session.calls_before(trial)))
         features = tuple(sorted(trial.blueprint.extras))

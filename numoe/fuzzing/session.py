@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from numoe.fuzzing.blueprint import Blueprint, Space
-from numoe.fuzzing.case import Arrays, Case, Symptom
+from numoe.fuzzing.case import Case
 from numoe.fuzzing.runner import OUT_OF_TIME, Interrupted, Runner, same_bits
+from numoe.fuzzing.symptoms import Arrays, Symptom
 
 _REPEATS = 3
 _LAST_BITS = 2.0**-5  # Of a row's largest element: a few roundings to bfloat16.
@@ -43,21 +44,22 @@ class Examiner:
     """Puts one case to a kernel."""
 
     def __init__(self, runner: Runner, deadline: float = float("inf")) -> None:
-        self.runner, self.deadline = runner, deadline
+        self.runner, self.deadline = runner, deadline  # No call starts after the deadline.
+        self.cut_off = deadline  # When a call that is under way is stopped.
         self.remarks: dict[str, str] = {}  # By topic, so that each is made once.
         self.strict = True  # Whether unrepeatable answers are findings.
 
     def perform(self, case: Case, action: str = "call") -> Arrays | Symptom:
         if time.monotonic() > self.deadline:
             raise Interrupted(OUT_OF_TIME)
-        return self.runner.perform(case, action)
+        return self.runner.perform(case, action, self.cut_off)
 
     def examine(self, case: Case, check: str = "call", history: Sequence[Case] = ()) -> Symptom | None:
         """For "capture", the last but one of `history` is captured and `case` is replayed."""
         for earlier, action in zip(history, actions_before(check, len(history)), strict=True):
             outcome = self.perform(earlier, action)
-            # A replay needs the capture, and the process that made it.
-            if check == "capture" and isinstance(outcome, Symptom) and (action == "capture" or outcome.fatal):
+            # A replay needs the capture, and every case needs the process that made the calls before it.
+            if isinstance(outcome, Symptom) and (action == "capture" or outcome.fatal):
                 return Symptom(outcome.kind, f"in the {action} before it ({earlier}), {outcome.evidence}")
         seen = self.perform(case, {"capture": "replay", "fresh_output": "follow"}.get(check, "call"))
         if isinstance(seen, Symptom):

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from numoe.fuzzing.blueprint import ROUTINGS, Space
-from numoe.fuzzing.case import Symptom
-from numoe.fuzzing.runner import Interrupted
 from numoe.fuzzing.session import Trial
+from numoe.fuzzing.symptoms import Symptom
 
 # A crash costs a new process and a hang the whole timeout, so they get fewer tries.
 _TRIES = {"crashed": 10, "hung": 2}
@@ -34,7 +33,9 @@ class _Spent(Exception):
     pass
 
 
-class _Shrinker:
+class Shrinker:
+    """`trial` and `symptom` always hold the smallest failure so far."""
+
     def __init__(self, trial: Trial, symptom: Symptom, space: Space, test: Callable[[Trial], Symptom | None]) -> None:
         self.trial, self.symptom = trial, symptom
         self._space, self._test = space, test
@@ -83,6 +84,10 @@ class _Shrinker:
                 low = middle + 1
 
     def run(self) -> None:
+        with contextlib.suppress(_Spent):
+            self._shrink()
+
+    def _shrink(self) -> None:
         self._change(**_SMALLEST | {"tokens": min(self.trial.blueprint.tokens, 1)})
         before = None
         while before != self.trial:
@@ -98,12 +103,3 @@ class _Shrinker:
                 self._lower(name, getattr(self.trial.blueprint, name), self._change)
             if self.trial.history:
                 self._lower("tokens", max(earlier.tokens for earlier in self.trial.history), self._change_history)
-
-
-def shrink(
-    trial: Trial, symptom: Symptom, space: Space, test: Callable[[Trial], Symptom | None]
-) -> tuple[Trial, Symptom]:
-    shrinker = _Shrinker(trial, symptom, space, test)
-    with contextlib.suppress(_Spent, Interrupted):
-        shrinker.run()
-    return shrinker.trial, shrinker.symptom

@@ -1,5 +1,6 @@
 """The file that holds what a device gave: an .npz of a JSON header and each instruction's operands and results."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from emulate.formats.elements import element_named, element_of
+from numoe.outputs import FileKind, npz_header, user_path
 from numoe.selftest.instructions import Products
 
 VERSION = 1
+RECORDING = FileKind("a self-test's file", lambda path: {"version", "arch"} <= npz_header(path, "header").keys())
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
@@ -21,12 +24,13 @@ def save(path: Path, header: dict[str, Any], measured: dict[str, Products]) -> N
             if array is not None:  # An .npz has no names for FP8, so it gets the bits.
                 kind = "e8m0" if array.dtype == _E8M0 else element_of(array, part).name
                 arrays[f"{name}/{part}/{kind}"] = array.view(f"u{array.itemsize}")
-    with path.open("wb") as file:
-        np.savez_compressed(file, header=json.dumps({"version": VERSION, **header}), **arrays)
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, header=json.dumps({"version": VERSION, **header}), **arrays)
+    RECORDING.write(path, buffer.getvalue())
 
 
 def load(path: Path) -> tuple[dict[str, Any], dict[str, Products]]:
-    with np.load(path) as file:
+    with np.load(user_path(path)) as file:
         header = json.loads(file["header"].item())
         if header["version"] != VERSION:
             raise ValueError(f"{path} has version {header['version']}; this numoe reads version {VERSION}")

@@ -12,7 +12,7 @@ def write_atomically(path: str | os.PathLike[str], contents: bytes) -> None:
 
     As with a plain write, a link is followed, and a file keeps its permissions and is refused if they forbid writing.
     """
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))
     if path.exists() and not path.is_file():  # A pipe or a device has nothing to lose, and must stay what it is.
         path.write_bytes(contents)
         return

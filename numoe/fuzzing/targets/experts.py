@@ -10,8 +10,9 @@ from numoe.experts import Experts
 from numoe.fuzzing import bounds, ingredients
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.bounds import Estimate
-from numoe.fuzzing.case import Arrays, Case, Symptom, as_quantized, check_type, compare, decode
+from numoe.fuzzing.case import Case, as_quantized, check_type, compare, decode
 from numoe.fuzzing.matrices import Fill, Matrix, random_matrix, reach_smallest_scale
+from numoe.fuzzing.symptoms import Arrays, Symptom
 
 MATRICES = ("gate", "up", "down")
 _OPEN = 64.0  # From half of this on, silu(gate) is the gate or nothing.

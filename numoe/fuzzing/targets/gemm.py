@@ -9,9 +9,10 @@ from emulate.formats import Format, resolve_format
 from numoe.fuzzing import bounds, ingredients
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.bounds import Estimate
-from numoe.fuzzing.case import Arrays, Case, Symptom, as_quantized, check_type, compare, decode
+from numoe.fuzzing.case import Case, as_quantized, check_type, compare, decode
 from numoe.fuzzing.matrices import Fill, random_matrix, reach_smallest_scale
 from numoe.fuzzing.precision import PRECISIONS
+from numoe.fuzzing.symptoms import Arrays, Symptom
 
 _DENSE, _PICKED, _POWERS = Fill("normal", True), Fill("normal", False), Fill("powers", True)
 _FAMILIES = {

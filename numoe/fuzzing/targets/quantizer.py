@@ -10,8 +10,9 @@ from emulate.formats.quantizers import Encoded
 from numoe.fuzzing import ingredients
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.bounds import Quantizing
-from numoe.fuzzing.case import Arrays, Case, Symptom, by_name, check_type, compare, decode, spread
+from numoe.fuzzing.case import Case, by_name, check_type, compare, decode, spread
 from numoe.fuzzing.precision import PRECISIONS, block_of
+from numoe.fuzzing.symptoms import Arrays, Symptom
 from numoe.quantized import Quantized
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from emulate.routing import RENORMALIZE_EPSILON, Routing
 from numoe.fuzzing import ingredients
 from numoe.fuzzing.blueprint import Blueprint
-from numoe.fuzzing.case import Arrays, Case, Symptom, check_type, compare
+from numoe.fuzzing.case import Case, check_type, compare
+from numoe.fuzzing.symptoms import Arrays, Symptom
 
 _SLACK = 2.0**-7  # Scores may be computed in bfloat16.
 _VANISHED = 1e-15  # Below this, scores are lost to underflow or to the epsilon, and any choice is as good.

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from numoe.bench import timing
-from numoe.cli import main
+from numoe.bench.results import Row
+from numoe.cli import bench, main
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,20 @@ def test_a_small_run_measures_everything(words, tmp_path):
     assert row["over_floor"] > 1 and row["scratch_bytes"] > 0 and row["host_us"] > 0
     assert 0.5 < sum(stage["time_us"] for stage in row["stages"]) / row["time_us"] < 1.5
     assert [trial["failure"] for trial in row["peers"]["torch"]] == [None]
+
+
+def test_ctrl_c_keeps_the_rows_measured_so_far(monkeypatch, tmp_path):
+    torch = pytest.importorskip("torch")
+    from numoe.bench import runner
+
+    def measure(cases, loaded, *, finished, **options):
+        finished(Row(cases[0], floor_us=10, time_us=20))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "measure", measure)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A GPU")
+    for name in ("require_torch_gpu", "choose_backend"):
+        monkeypatch.setattr(bench, name, lambda *arguments: None)
+    for _ in range(2):  # The second run replaces the first one's file.
+        assert main(["bench", "--peers", "none", "--json", str(tmp_path / "run.json")]) == 130
+    assert [row["time_us"] for row in json.loads((tmp_path / "run.json").read_text())["rows"]] == [20]

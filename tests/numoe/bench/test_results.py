@@ -60,3 +60,11 @@ def test_the_plot_names_every_line(run, tmp_path):
     draw(run, tmp_path / "run.svg")
     picture = (tmp_path / "run.svg").read_text(encoding="utf-8")
     assert all(label in picture for label in ("numoe", "vLLM", "torch._grouped_mm", "floor", "qwen3"))
+
+
+@pytest.mark.parametrize("name", ["run.png", "run.svg", "run.pdf"])
+def test_a_plot_replaces_an_earlier_one_and_takes_the_gguf_peer(run, tmp_path, name):
+    draw(run, tmp_path / name)
+    earlier, run.peers = (tmp_path / name).read_bytes(), ["per_expert"]
+    draw(run, tmp_path / name)
+    assert (tmp_path / name).read_bytes() != earlier

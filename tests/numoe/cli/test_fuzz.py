@@ -63,9 +63,8 @@ def test_an_earlier_finding_is_not_overwritten(capsys):
 
 def test_the_command_survives_a_segmentation_fault(capfd):
     Path("wild.py").write_text("import ctypes\n\ndef kernel(*arguments):\n    ctypes.c_int.from_address(0).value = 1\n")
-    assert (
-        main(["fuzz", "wild.py:kernel", "--json", *SMALL, "--tokens", "1", "--num-experts", "1", "--top-k", "1"]) == 1
-    )
+    one_size = ["--tokens", "1", "--num-experts", "1", "--top-k", "1", "--hidden", "32", "--width", "32"]
+    assert main(["fuzz", "wild.py:kernel", "--json", *one_size]) == 1
     out, err = capfd.readouterr()
     assert json.loads(out)["findings"][0]["symptom"] == "crashed"
     assert 'wild.py", line 4' in err

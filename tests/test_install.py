@@ -11,7 +11,7 @@ import pytest
 
 from numoe.cli import main
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
 
 
