@@ -9,12 +9,17 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS,
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from numoe.integrations.torch_experts import FusedWeights, run_experts
+from numoe.integrations.transformers_option import NAME, guard_option
 
 
 def register_transformers() -> None:
-    """Makes `experts_implementation="numoe"` valid in `from_pretrained` and `set_experts_implementation`."""
+    """Makes `experts_implementation="numoe"` valid in `from_pretrained` and `set_experts_implementation`.
+
+    Both then refuse a model that has experts which the option would not reach.
+    """
     for interface in (moe.ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
-        interface.register("numoe", _forward)
+        interface.register(NAME, _forward)
+    guard_option()
 
 
 def _forward(
@@ -45,7 +50,8 @@ def weights_of(module: Any) -> FusedWeights:
         gate_up, down = module.gate_up_proj.mT.contiguous(), module.down_proj.mT.contiguous()
         biases = module.gate_up_proj_bias, module.down_proj_bias
         return FusedWeights(gate_up, down, None, None, *biases, "interleaved", "gpt_oss")
-    if module.has_bias or module.is_transposed or type(module)._apply_gate is not moe._default_apply_gate:
+    plain_layout = module.is_concatenated and not module.has_bias and not module.is_transposed
+    if not plain_layout or type(module)._apply_gate is not moe._default_apply_gate:
         raise _refusal(module, "its own way of gating")
     _check_silu(module)
     return FusedWeights(module.gate_up_proj, module.down_proj)
