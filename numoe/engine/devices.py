@@ -42,7 +42,7 @@ def _kernel_backend(arch: str) -> Any:
         raise ValueError(f"there are no kernels for {arch}, only for {', '.join(ARCHITECTURES)}")
     try:
         from numoe.engine.gguf.backend import GgufBackend
-        from numoe.ops.catalog import kernel_source
+        from numoe.ops.compiled import kernel_source
 
         kernel_source()  # Asks the compilers for their versions, and so finds out if they are there.
     except (ImportError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""The launches of a forward pass, with its stages fused."""
+"""The launches of a forward pass, with its steps fused."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,17 @@ from numoe.engine import gemms
 from numoe.engine.block_scaled import arrange_tokens
 from numoe.engine.gemms import Operand, TokenRows
 from numoe.engine.protocol import ExpertWeights, Router, Shared
-from numoe.ops import catalog, stages
+from numoe.ops import catalog
+from numoe.ops.activate import activate
 from numoe.ops.arguments import check_rows, indices_of, slot_groups, sorted_groups, whole_groups
+from numoe.ops.gather import gather
 from numoe.ops.layouts import empty_tokens
 from numoe.ops.program import Program, pointer
-from numoe.ops.sort import COUNTERS
+from numoe.ops.route import route
+from numoe.ops.router_fma import logits_by_fma
+from numoe.ops.scatter import scatter
+from numoe.ops.slots import NO_SHARED_OUTPUT, SharedOutput
+from numoe.ops.sort import COUNTERS, sort
 from numoe.ops.swiglu_epilogue import can_fuse
 from numoe.tactics import choose
 from numoe.tactics.model import Problem
@@ -48,14 +54,14 @@ def partial_logits(program: Program, x: Tensor, weight: Tensor) -> Tensor:
     if x.dtype == weight.dtype != FLOAT32:
         return gemms.logit_segments(program, x, weight)
     logits = program.empty((x.shape[0], weight.shape[0]), FLOAT32)
-    stages.logits_by_fma(program, x, weight, logits)
+    logits_by_fma(program, x, weight, logits)
     return logits
 
 
 def route_tokens(program: Program, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     logits = partial_logits(program, x, router.weight)
     ids, weights = (program.empty((x.shape[0], router.routing.top_k), dtype) for dtype in (INT32, FLOAT32))
-    stages.route(program, logits, router.routing, router.selection_bias, ids, weights, router.bias)
+    route(program, logits, router.routing, router.selection_bias, ids, weights, router.bias)
     return ids, weights
 
 
@@ -71,7 +77,7 @@ def run_experts(
 ) -> None:
     formats = [recipe.activations for each in (recipes, recipes.shared or recipes) for recipe in each[:2]]
     inputs = {format: _encoded(program, x, format) for format in dict.fromkeys(formats)}
-    shared: tuple[Tensor | None, Tensor | None] = None, None
+    shared = NO_SHARED_OUTPUT
     if experts.shared is not None and isinstance(x, Tensor):
         shared = _run_shared(program, x, inputs, experts.shared, recipes.shared or recipes, forced)
 
@@ -80,22 +86,22 @@ def run_experts(
     if sorts := tactics[0].sorts:
         offsets, sources, positions = (program.empty(shape, INT32) for shape in ((count + 1,), (slots,), ids.shape))
         zeros = program.empty((COUNTERS,), INT32)
-        stages.sort_slots(program, ids, offsets, sources, positions, zeros)
+        sort(program, ids, offsets, sources, positions, zeros)
         counters = (pointer(narrow(zeros, 0, index, 1)) for index in range(COUNTERS))
         rows, slot_rows = _Rows(sorted_groups(offsets, slots), sources, 1, counters), indices_of(positions, slots)
     else:
         rows, slot_rows = _Rows(slot_groups(ids, count), repeats=ids.shape[1]), indices_of(ids, count)
     outputs = _run_network(program, inputs, rows, experts, recipes, tactics)
-    stages.scatter_rows(program, outputs, slot_rows, not sorts, weights, out, shared)
+    scatter(program, outputs, slot_rows, weights, out, shared, by_slot=not sorts)
 
 
 def _run_shared(
     program: Program, x: Tensor, inputs: Inputs, shared: Shared, recipes: Recipes, forced: str | None
-) -> tuple[Tensor, Tensor | None]:
-    """The shared expert's outputs, and their weights if it has a gate."""
+) -> SharedOutput:
     weights = shared.gate and route_tokens(program, x, Router(shared.gate, _SHARED_GATE, None))[1]
     tactics = _tactics(program, shared.experts, x.shape[0], forced)
-    return _run_network(program, inputs, _Rows(whole_groups(1, x.shape[0])), shared.experts, recipes, tactics), weights
+    rows = _Rows(whole_groups(1, x.shape[0]))
+    return SharedOutput(_run_network(program, inputs, rows, shared.experts, recipes, tactics), weights)
 
 
 def tactic_names(arch: str, experts: ExpertWeights) -> list[str]:
@@ -150,7 +156,7 @@ def _hidden(
         tokens, results = _tokens_for(program, x, rows, tiling, hidden), gemms.results_of(hidden.data, hidden.scales)
         gemms.multiply(program, kernel, tiling, tokens, [gate, up], rows.for_launch(), results)
         return hidden
-    stages.activate(program, halves[0], halves[1], experts.activation, rows.groups, hidden, 2)
+    activate(program, halves[0], halves[1], experts.activation, rows.groups, hidden, 2)
     return hidden
 
 
@@ -159,7 +165,7 @@ def _tokens_for(program: Program, x: Encoded, rows: _Rows, tiling: Tiling, hidde
     if rows.sources is None or not tiling.maps_tokens or hidden.shape[1] < _WIDTH_TO_GATHER_FIRST:
         return TokenRows(x, rows.sources, rows.repeats)
     gathered = empty_tokens(program, (rows.groups.rows, x.shape[1]), x.format)
-    stages.gather_encoded(program, x, rows.sources, gathered)
+    gather(program, x, rows.sources, gathered)
     return TokenRows(gathered)
 
 
@@ -181,7 +187,7 @@ def _encoded(program: Program, x: Tensor | Encoded, format: Format) -> Encoded:
     if x.dtype == format.dtype:
         return Encoded(x, None, format)
     quantized = empty_tokens(program, x.shape, format)
-    stages.gather(program, x, None, quantized)
+    gather(program, x, None, quantized)
     return quantized
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,13 +9,20 @@ from emulate.activations import Resolved, Untraced
 from emulate.formats import Format, resolve_format
 from emulate.recipe import Recipe, Recipes, result_dtype
 from emulate.routing import Routing
-from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, Encoded, Memory, Tensor, narrow
+from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, Encoded, Memory, Tensor
 from numoe.engine import block_scaled, forward, gemms
 from numoe.engine.protocol import ExpertWeights, Router
-from numoe.ops import catalog, stages
+from numoe.ops import catalog
+from numoe.ops.activate import activate
 from numoe.ops.arguments import check_address, check_rows, indices_of, sorted_groups, whole_groups
+from numoe.ops.clear_ungrouped import clear_ungrouped
+from numoe.ops.gather import gather
 from numoe.ops.layouts import empty_encoded
 from numoe.ops.program import Prepared, Program
+from numoe.ops.quantize import quantize
+from numoe.ops.route import add_segments, route
+from numoe.ops.scatter import scatter
+from numoe.ops.sort import sort
 from numoe.tactics import choose
 from numoe.tactics.model import Problem
 from ptx.device import Device
@@ -49,25 +55,14 @@ class KernelBackend:
         return f"no kernel quantises to {format}; there are kernels for {', '.join(gemms.FORMATS)}"
 
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
-        check_rows("x", x)
-        if x.shape[-1] % 32:
-            raise ValueError(f"x has {x.shape[-1]} columns; the kernels need a multiple of 32")
-        target, program = empty_encoded(memory, x.shape, format), Program(self.target)
-        if format.global_scale == "matrix":
-            stages.gather(program, x, None, target)
-        elif format not in _ACTIVATIONS:
-            stages.quantize_weights(program, x, target)
-        else:
-            for index in range(math.prod(x.shape[:-2])):
-                part = partial(_matrix, index=index) if len(x.shape) > 2 else lambda tensor: tensor
-                stages.gather(program, part(x), None, target.map(part))
-        program.finish().run(memory)
+        target = empty_encoded(memory, x.shape, format)
+        self._run(memory, quantize, x, target)
         return target
 
     def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         check_rows("x", x)
         logits, program = memory.empty((x.shape[0], weight.shape[0]), FLOAT32), Program(self.target)
-        stages.add_segments(program, forward.partial_logits(program, x, weight), bias, logits)
+        add_segments(program, forward.partial_logits(program, x, weight), bias, logits)
         program.finish().run(memory)
         return logits
 
@@ -75,7 +70,7 @@ class KernelBackend:
         ids, weights = (memory.empty((logits.shape[0], routing.top_k), dtype) for dtype in (INT32, FLOAT32))
 
         def write(program: Program, logits: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None = None) -> None:
-            stages.route(program, logits, routing, bias, ids, weights)
+            route(program, logits, routing, bias, ids, weights)
 
         inputs = (logits, ids, weights) if bias is None else (logits, ids, weights, bias)
         self._prepared(self._routes, routing, write, inputs).run(memory, inputs)
@@ -85,13 +80,12 @@ class KernelBackend:
         offsets, sources, positions = (
             memory.empty(s, INT32) for s in ((experts + 1,), (math.prod(ids.shape),), ids.shape)
         )
-        self._run(memory, stages.sort_slots, ids, offsets, sources, positions)
+        self._run(memory, sort, ids, offsets, sources, positions)
         return offsets, sources, positions
 
     def gather(self, memory: Memory, x: Tensor | Encoded, sources: Tensor, format: Format) -> Encoded:
-        check_rows("x", x.data if isinstance(x, Encoded) else x)
         target = empty_encoded(memory, (sources.shape[0], x.shape[1]), format)
-        self._run(memory, stages.gather_encoded if isinstance(x, Encoded) else stages.gather, x, sources, target)
+        self._run(memory, gather, x, sources, target)
         return target
 
     def grouped_gemm(
@@ -111,7 +105,7 @@ class KernelBackend:
         problem = Problem(gemms.PRESET_OF[b.format], count, shapes, rows, gemms.fits_wide_tiles(b.data))
         tiling = gemms.tiling_for(choose(self.target, problem, tactic), a.format)
         out, program = memory.empty((rows, columns), result_dtype(b.format)), Program(self.target)
-        stages.clear_ungrouped(program, offsets, out)
+        clear_ungrouped(program, offsets, out)
         kernel, groups = catalog.gemm(tiling, a.data.dtype.name), sorted_groups(offsets, rows)
         operands = gemms.TokenRows(block_scaled.arrange_tokens(program, a)), [gemms.Operand(b, bias)]
         gemms.multiply(program, kernel, tiling, *operands, groups, gemms.results_of(out))
@@ -119,16 +113,12 @@ class KernelBackend:
         return out
 
     def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded:
-        check_rows("gate", gate)
-        check_rows("up", up)
         target = empty_encoded(memory, gate.shape, format)
-        self._run(memory, stages.activate, gate, up, activation, whole_groups(1, gate.shape[0]), target, 64)
+        self._run(memory, activate, gate, up, activation, whole_groups(1, gate.shape[0]), target, 64)
         return target
 
     def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:
-        check_rows("rows", rows)
-        check_rows("out", out)
-        self._run(memory, stages.scatter_rows, rows, indices_of(positions, rows.shape[0]), False, weights, out)
+        self._run(memory, scatter, rows, indices_of(positions, rows.shape[0]), weights, out)
 
     def fused_experts(
         self,
@@ -171,7 +161,8 @@ class KernelBackend:
             slots = program.empty((tokens, 1), INT32), program.empty((tokens, 1), FLOAT32)
             if router is not None:
                 slots = forward.route_tokens(program, x, router)
-                self.target.load(catalog.add_segments(self.arch))  # For a routing function, which takes the logits.
+                logits = program.empty((tokens, router.weight.shape[0]), FLOAT32)
+                add_segments(program, logits, None, logits)  # For a routing function, which takes the logits.
             self._write_each_tactic(program, x, experts, *slots, recipe)
         for launch in program.launches:
             self.target.load(launch.kernel)
@@ -185,9 +176,9 @@ class KernelBackend:
         if experts.shared is not None:  # It may take tiles that the others cannot.
             self._write_each_tactic(program, x, experts.shared.experts, ids, weights, recipe.shared or recipe)
 
-    def _run(self, memory: Memory, stage: Callable[..., None], *arguments: Any) -> None:
+    def _run(self, memory: Memory, op: Callable[..., None], *arguments: Any) -> None:
         program = Program(self.target)
-        stage(program, *arguments)
+        op(program, *arguments)
         program.finish().run(memory)
 
     def _replay(
@@ -225,7 +216,3 @@ class KernelBackend:
 
 def _scales_of(x: Encoded) -> list[Tensor]:
     return [scales for scales in (x.scales, x.global_scale) if scales is not None]
-
-
-def _matrix(tensor: Tensor, index: int) -> Tensor:
-    return narrow(tensor, 0, index, 1)._replace(shape=tensor.shape[1:], strides=tensor.strides[1:])

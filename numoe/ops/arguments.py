@@ -1,12 +1,36 @@
-"""From tensors to the kernels' arguments, and the layouts that the kernels refuse."""
+"""The arguments that several kernels take, how tensors become those, and the layouts that the kernels refuse."""
+
+from typing import NamedTuple
 
 from numoe.arrays.tensor import Encoded, Tensor
-from numoe.ops.operands import CODES, KINDS, Rows, Table
 from numoe.ops.program import pointer
+from ptx.device import Pointer, Stride
 from ptx.gemm.arguments import Groups, Indices, PerRow, Scales
 
-_ALIGNMENT, _LONGEST_STRIDE = 16, 2**31 - 16
+# A tensor's type is an argument, so that another dtype needs no compiling.
+FLOAT32_KIND, BFLOAT16_KIND, FLOAT16_KIND, E4M3_KIND, BYTE_SCALED_KIND = range(5)
+_KINDS = {"float32": FLOAT32_KIND, "bfloat16": BFLOAT16_KIND, "float16": FLOAT16_KIND, "float8_e4m3fn": E4M3_KIND}
+_ALIGNMENT = 16
+_LONGEST_STRIDE = 2**31 - 16
 NO_INDICES = Indices(0, 0, 0, 1, 4, 0)
+
+
+class StridedMatrix(NamedTuple):
+    """A matrix of floats with any strides."""
+
+    address: Pointer
+    row_stride: Stride
+    column_stride: Stride
+    kind: int
+
+
+class DenseRows(NamedTuple):
+    """A matrix whose rows are dense and aligned to 16 bytes, with its scales if it has any."""
+
+    address: Pointer
+    stride: Stride
+    kind: int
+    scales: Scales
 
 
 def check_rows(name: str, tensor: Tensor) -> None:
@@ -48,19 +72,19 @@ def per_row(tensor: Tensor | None) -> PerRow:
     return PerRow(pointer(tensor), expert_stride, row_stride)
 
 
-def rows_of(rows: Tensor | Encoded | None) -> Rows:
+def dense_rows(rows: Tensor | Encoded | None) -> DenseRows:
     if rows is None:
-        return Rows(0, 0, 0, scales_of(None))
+        return DenseRows(0, 0, 0, scales_of(None))
     data, scales = (rows.data, rows.scales) if isinstance(rows, Encoded) else (rows, None)
-    kind = CODES if scales is not None and scales.dtype.itemsize == 1 else KINDS[data.dtype.name]
-    return Rows(pointer(data), settled_strides(data)[-2], kind, scales_of(scales))
+    kind = BYTE_SCALED_KIND if scales is not None and scales.dtype.itemsize == 1 else _KINDS[data.dtype.name]
+    return DenseRows(pointer(data), settled_strides(data)[-2], kind, scales_of(scales))
 
 
-def table_of(tensor: Tensor | None) -> Table:
+def strided_matrix(tensor: Tensor | None) -> StridedMatrix:
     if tensor is None:
-        return Table(0, 0, 0, 0)
+        return StridedMatrix(0, 0, 0, 0)
     row_stride, column_stride = (0, *tensor.strides)[-2:]
-    return Table(pointer(tensor), row_stride, column_stride, KINDS[tensor.dtype.name])
+    return StridedMatrix(pointer(tensor), row_stride, column_stride, _KINDS[tensor.dtype.name])
 
 
 def indices_of(tensor: Tensor, limit: int) -> Indices:

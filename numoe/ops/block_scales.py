@@ -1,19 +1,20 @@
 """Quantising runs to the formats whose scales are bytes: MXFP8, MXFP4 and NVFP4."""
 
-from typing import Any
-
 import numpy as np
 
 from emulate.formats import Format
 from emulate.formats.scales import SMALLEST_GLOBAL_SCALE, smallest_scale
 from numoe.ops.elementary import maximum_across
-from numoe.ops.values import RUN, largest_magnitude, write_fp8_run
+from numoe.ops.fragments import RUN, FloatRun
+from numoe.ops.values import largest_magnitude, write_fp8_run
 from ptx.instructions.arithmetic import divide, maximum, multiply, pack_e4m3, smaller
 from ptx.instructions.memory import store_byte_if, store_int_if
 from ptx.instructions.narrow_floats import e2m1_packer, unpack_e4m3
 from ptx.language import Operation, bits_of, device_function, each, float32, fold, from_bits, int32, select
 
-_INFINITY, _FRACTION, _E8M0_NAN = 0x7F800000, 0x7FFFFF, 0xFF
+_INFINITY = 0x7F800000
+_FRACTION = 0x7FFFFF
+_E8M0_NAN = 0xFF
 _LEAST_E8M0 = 0x400000  # 2^-127, as the bits of a float32.
 
 
@@ -35,7 +36,8 @@ def global_scale_chooser(format: Format) -> Operation:
 
 def _scale_chooser(format: Format) -> Operation:
     """`code, inverse = choose(largest magnitude, global scale)`: a block's scale, and the factor for its values."""
-    largest_code, least = float(format.element_type.largest), smallest_scale(format)
+    largest_code = float(format.element_type.largest)
+    least = smallest_scale(format)
 
     @device_function
     def power_of_two(largest: float, global_scale: float) -> tuple[int, float]:
@@ -58,12 +60,15 @@ def block_writer(format: Format, arch: str) -> Operation:
     All lanes call it, and neighbouring lanes hold a block's runs.
     """
     assert format.block is not None
-    span, packed = format.block[1], format.packed
-    span_bits, across_block = span.bit_length() - 1, tuple(d for d in (2, 1) if d * RUN < span)
-    choose_scale, pack = _scale_chooser(format), e2m1_packer(arch)
+    span = format.block[1]
+    packed = format.packed
+    span_bits = span.bit_length() - 1
+    across_block = tuple(d for d in (2, 1) if d * RUN < span)
+    choose_scale = _scale_chooser(format)
+    pack = e2m1_packer(arch)
 
     @device_function
-    def write(run: Any, codes: int, scales: int, column: int, live: bool, global_scale: float) -> None:
+    def write(run: FloatRun, codes: int, scales: int, column: int, live: bool, global_scale: float) -> None:
         scale, inverse = choose_scale(fold(maximum_across, largest_magnitude(run), across_block), global_scale)
         if packed:
             store_int_if(codes + (column >> 1), pack(each(multiply, run, inverse)), live)

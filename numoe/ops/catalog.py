@@ -1,16 +1,13 @@
-"""Every kernel that numoe launches, compiled at first use and kept on disk."""
+"""The GEMMs, compiled at first use and kept on disk."""
 
 from collections.abc import Callable
 from functools import cache, wraps
-from pathlib import Path
 from typing import Any
 
-import emulate
-import ptx
 from emulate.activations import Resolved
 from emulate.formats import Format, resolve_format
 from emulate.recipe import Recipe, resolve_recipe
-from numoe.ops import global_quantize, quantize, repack, router_fma, routing, scatter, sort
+from numoe.ops.compiled import kernel_source
 from numoe.ops.swiglu_epilogue import can_fuse, swiglu_epilogue
 from ptx.blackwell import sm100, sm120
 from ptx.blackwell.tiling import Sm100Tiling, Sm120Tiling
@@ -20,17 +17,8 @@ from ptx.gemm.tiling import Tiling
 from ptx.hopper import gemm as hopper
 from ptx.hopper.tiling import HopperTiling
 from ptx.language import Operation
-from ptx.runtime.cache import cached_kernel, source_digest
+from ptx.runtime.cache import cached_kernel
 from ptx.runtime.compiler import compile_kernel
-
-
-@cache
-def kernel_source() -> str:
-    """Identifies all the code that goes into a kernel."""
-    folders = (Path(str(path)).parent for path in (__file__, ptx.__file__, emulate.__file__))
-    files = (path for folder in folders for path in folder.rglob("*.py"))
-    interpreter = Path(str(ptx.__file__)).with_name("interpreter")
-    return source_digest(path for path in files if not path.is_relative_to(interpreter))
 
 
 def _kept(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
@@ -81,71 +69,3 @@ def gemms_of(arch: str, format: str, tiling: Tiling, recipe: Recipe | None = Non
 @_kept
 def router_gemm(tiling: Tiling, dtype: str, segment_bytes: int) -> Kernel:
     return _compile_gemm("router_gemm", tiling, dtype, epilogues.store_segment, segment_bytes)
-
-
-@_kept
-def router_by_fma(arch: str) -> Kernel:
-    return compile_kernel(router_fma.router_logits, threads=router_fma.THREADS, arch=arch)
-
-
-@_kept
-def add_segments(arch: str) -> Kernel:
-    return compile_kernel(routing.add_segments, threads=routing.THREADS, arch=arch)
-
-
-@_kept
-def route(arch: str) -> Kernel:
-    return compile_kernel(routing.route, threads=routing.THREADS, arch=arch)
-
-
-@_kept
-def sort_slots(arch: str) -> Kernel:
-    return compile_kernel(sort.sort, threads=sort.THREADS, arch=arch)
-
-
-@_kept
-def gather(arch: str, format: Format) -> Kernel:
-    function = (global_quantize if format.global_scale else quantize).gather(format, arch)
-    return compile_kernel(function, threads=quantize.THREADS, arch=arch, name="quantize_rows")
-
-
-@_kept
-def gather_codes(arch: str) -> Kernel:
-    return compile_kernel(quantize.gather_codes, threads=quantize.THREADS, arch=arch)
-
-
-@_kept
-def gather_scales(arch: str) -> Kernel:
-    return compile_kernel(repack.gather_scales, threads=repack.THREADS, arch=arch)
-
-
-@_kept
-def pack_scales(arch: str) -> Kernel:
-    return compile_kernel(repack.pack_scales, threads=repack.THREADS, arch=arch)
-
-
-@_kept
-def copy_codes(arch: str) -> Kernel:
-    return compile_kernel(repack.copy_codes, threads=repack.THREADS, arch=arch)
-
-
-@_kept
-def quantize_weights(arch: str) -> Kernel:
-    return compile_kernel(quantize.quantize_weights, threads=quantize.THREADS, arch=arch)
-
-
-@_kept
-def activate(arch: str, format: Format, activation: Resolved) -> Kernel:
-    function = (global_quantize if format.global_scale else quantize).activate(format, arch, activation)
-    return compile_kernel(function, threads=quantize.THREADS, arch=arch, name="swiglu")
-
-
-@_kept
-def clear_ungrouped(arch: str) -> Kernel:
-    return compile_kernel(quantize.clear_ungrouped, threads=quantize.THREADS, arch=arch)
-
-
-@_kept
-def scatter_rows(arch: str, dtype: str, slots_at_once: int, runs: int) -> Kernel:
-    function = scatter.scatter(dtype, slots_at_once, runs)
-    return compile_kernel(function, threads=scatter.THREADS, arch=arch, name="scatter")

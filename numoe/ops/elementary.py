@@ -5,7 +5,8 @@ from ptx.instructions.arithmetic import add, fma, maximum, minimum_number, multi
 from ptx.instructions.threads import exchange
 from ptx.language import bits_of, device_function, float32, fold, from_bits, select
 
-_LEADING, _OTHERS = EXP_COEFFICIENTS[0], EXP_COEFFICIENTS[1:]
+_LEADING = EXP_COEFFICIENTS[0]
+_OTHERS = EXP_COEFFICIENTS[1:]
 BUTTERFLY = (16, 8, 4, 2, 1)
 
 

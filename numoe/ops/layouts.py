@@ -1,6 +1,7 @@
 """Room for tensors in a format."""
 
 from emulate.formats import Format
+from emulate.integers import round_up
 from numoe.arrays.tensor import FLOAT32, Encoded, Memory, narrow
 from numoe.ops.block_scales import has_byte_scales
 from numoe.ops.program import Program
@@ -9,7 +10,8 @@ from ptx.blackwell.product import WORD_SCALES
 
 def empty_encoded(memory: Memory | Program, shape: tuple[int, ...], format: Format) -> Encoded:
     """In the plain layout."""
-    scale_shape, global_shape = format.scale_shape(shape), format.global_scale_shape(shape)
+    scale_shape = format.scale_shape(shape)
+    global_shape = format.global_scale_shape(shape)
     scales = None if scale_shape is None else memory.empty(scale_shape, format.scale_dtype)
     global_scales = None if global_shape is None else memory.empty(global_shape, FLOAT32)
     return Encoded(memory.empty(format.data_shape(shape), format.dtype), scales, format, global_scales)
@@ -21,5 +23,5 @@ def empty_tokens(program: Program, shape: tuple[int, ...], format: Format) -> En
     if tokens.scales is None or not has_byte_scales(format):
         return tokens
     rows, count = tokens.scales.shape
-    padded = program.empty((rows, -(-count // WORD_SCALES) * WORD_SCALES), format.scale_dtype)
+    padded = program.empty((rows, round_up(count, WORD_SCALES)), format.scale_dtype)
     return tokens._replace(scales=narrow(padded, 1, 0, count))

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from emulate.integers import round_up
 from numoe.arrays.tensor import Memory, Tensor, dense_strides, reach
 from ptx.device import Buffer, Device, Kernel, Launch
 
-_SCRATCH, _ALIGNMENT, _BYTE = 0, 256, np.dtype(np.uint8)
+_SCRATCH = 0
+_ALIGNMENT = 256
+_BYTE = np.dtype(np.uint8)
 
 
 class _Base(NamedTuple):
@@ -34,7 +37,7 @@ class Program:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         tensor = Tensor(self.scratch_bytes, shape, dense_strides(shape, dtype.itemsize), dtype, _Base(_SCRATCH))
-        self.scratch_bytes += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self.scratch_bytes += round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
         return tensor
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: Any, shared_bytes: int = 0) -> None:
@@ -47,7 +50,8 @@ class Program:
 
 class Prepared:
     def __init__(self, program: Program) -> None:
-        self._run, self._scratch_shape = program.device.prepare(program.launches), (program.scratch_bytes,)
+        self._run = program.device.prepare(program.launches)
+        self._scratch_shape = (program.scratch_bytes,)
 
     def run(self, memory: Memory, inputs: Sequence[Tensor] = ()) -> None:
         scratch = memory.empty(self._scratch_shape, _BYTE)

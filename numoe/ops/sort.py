@@ -4,8 +4,14 @@ Each warp takes a stretch of slots. One block needs one launch. Several need two
 second each block learns from the counts where its slots go.
 """
 
+import math
 from typing import NamedTuple
 
+from emulate.integers import ceil_div
+from numoe.arrays.tensor import INT32, Tensor
+from numoe.ops.arguments import indices_of
+from numoe.ops.compiled import compiled_as_is
+from numoe.ops.program import Program, pointer
 from ptx.device import Pointer
 from ptx.gemm.arguments import Indices
 from ptx.gemm.tables import read_index
@@ -29,24 +35,25 @@ from ptx.instructions.threads import (
 )
 from ptx.language import device_function, each, fold, int32, select, shared_memory
 
-THREADS = 1024  # At least one for each expert.
-WARPS = THREADS // WARP
+_THREADS = 1024  # At least one for each expert.
+_WARPS = _THREADS // WARP
 COUNTERS = 3  # One for each GEMM that may follow.
-_HALF_OF_WARPS = tuple(range(WARPS // 2))
-# Shared memory is a word for each warp, then rows of one int32 for each expert: these two, and one for each taker.
+_ONE_BLOCK_SORTS = 2 * _THREADS  # Slots. Beyond this a second launch costs less than further rounds.
+_HALF_OF_WARPS = tuple(range(_WARPS // 2))
+# Shared memory is a word for each warp, then rows of an int32 for each expert: these two, and one for each active warp.
 _EARLIER_BLOCKS, _ALL_BLOCKS = -2, -1
 
 
-def taking_warps(experts: int) -> int:
+def _active_warps(experts: int) -> int:
     """Those that take slots. Rows for all of them and the most experts would not fit some GPUs' 99 KiB."""
-    return WARPS if experts <= 512 else WARPS // 2
+    return _WARPS if experts <= 512 else _WARPS // 2
 
 
 def shared_bytes(experts: int) -> int:
-    return 4 * (WARPS + (2 + taking_warps(experts)) * experts)
+    return 4 * (_WARPS + (2 + _active_warps(experts)) * experts)
 
 
-class Sorted(NamedTuple):
+class SortOutputs(NamedTuple):
     offsets: Pointer  # 0 in the launch that only counts.
     sources: Pointer
     positions: Pointer
@@ -54,9 +61,25 @@ class Sorted(NamedTuple):
     counters: Pointer  # To be cleared, if there are any.
 
 
+def sort(
+    program: Program, ids: Tensor, offsets: Tensor, sources: Tensor, positions: Tensor, counters: Tensor | None = None
+) -> None:
+    slots = math.prod(ids.shape)
+    experts = offsets.shape[0] - 1
+    most_blocks = 1 if slots <= _ONE_BLOCK_SORTS else program.device.multiprocessors
+    active_warps = _active_warps(experts)
+    rounds = max(ceil_div(slots, most_blocks * active_warps * WARP), 1)
+    blocks = max(ceil_div(slots, rounds * active_warps * WARP), 1)
+    block_counts = program.empty((blocks, experts), INT32)
+    outputs = SortOutputs(*map(pointer, (offsets, sources, positions, block_counts, counters)))
+    for out in [outputs._replace(offsets=0), outputs] if blocks > 1 else [outputs]:
+        arguments = indices_of(ids, experts), slots, active_warps, rounds, out
+        program.launch(_sort(program.device.arch), blocks, *arguments, shared_bytes=shared_bytes(experts))
+
+
 @device_function
 def _cell(row: int, expert: int, experts: int) -> int:
-    return int32(shared_memory() + 4 * (WARPS + (row + 2) * experts + expert))
+    return int32(shared_memory() + 4 * (_WARPS + (row + 2) * experts + expert))
 
 
 @device_function
@@ -67,15 +90,16 @@ def _expert_of(ids: Indices, slot: int, slots: int) -> int:
 
 @device_function
 def _add_other_blocks(block_counts: int, experts: int) -> None:
-    teams = quotient(THREADS, experts)
+    blocks_at_once = quotient(_THREADS, experts)
     block = quotient(thread_index(), experts)
     expert = int32(thread_index() - block * experts)
-    if block < teams:
+    if block < blocks_at_once:
         earlier = total = int32(0)
         while block < block_count():
             count = load_int(block_counts + 4 * (block * experts + expert))
-            earlier, total = int32(earlier + select(block < block_index(), count, 0)), int32(total + count)
-            block = int32(block + teams)
+            earlier = int32(earlier + select(block < block_index(), count, 0))
+            total = int32(total + count)
+            block = int32(block + blocks_at_once)
         add_to_shared(_cell(_EARLIER_BLOCKS, expert, experts), earlier)
         add_to_shared(_cell(_ALL_BLOCKS, expert, experts), total)
 
@@ -92,10 +116,10 @@ def _replace_count(total: int, count: int, warp: int, expert: int, experts: int)
 
 
 @device_function
-def _count_before_each_warp(expert: int, experts: int, takers: int) -> int:
+def _count_before_each_warp(expert: int, experts: int, active_warps: int) -> int:
     """Replaces each warp's count by the sum of those before it, and returns the block's."""
     total = int32(0)
-    for first in range(0, takers, WARPS // 2):
+    for first in range(0, active_warps, _WARPS // 2):
         column = int32(first * experts + expert)  # That many rows further down.
         counts = each(_read_count, _HALF_OF_WARPS, column, experts)
         total = fold(_replace_count, total, counts, _HALF_OF_WARPS, column, experts)
@@ -113,16 +137,19 @@ def _scan_experts(count: int, warp: int) -> tuple[int, int]:
     return int32(warp_total(select(lane_index() < warp, of_warp, 0)) + within_warp - count), warp_total(of_warp)
 
 
-def sort(ids: Indices, slots: int, takers: int, rounds: int, out: Sorted) -> None:
+@compiled_as_is(_THREADS, "sort")
+def _sort(ids: Indices, slots: int, active_warps: int, rounds: int, out: SortOutputs) -> None:
     let_next_kernel_start()
-    thread, warp, experts = thread_index(), warp_index(), ids.limit
-    for cell in range(WARPS + thread, WARPS + (2 + takers) * experts, THREADS):
+    thread = thread_index()
+    warp = warp_index()
+    experts = ids.limit
+    for cell in range(_WARPS + thread, _WARPS + (2 + active_warps) * experts, _THREADS):
         store_shared_int(shared_memory() + 4 * cell, 0)
     sync_block()
     wait_for_previous_kernel()
 
-    first_slot = (block_index() * takers + warp) * rounds * WARP + lane_index()
-    rounds = select(warp < takers, rounds, 0)
+    first_slot = (block_index() * active_warps + warp) * rounds * WARP + lane_index()
+    rounds = select(warp < active_warps, rounds, 0)
     for turn in range(rounds):
         expert = _expert_of(ids, first_slot + turn * WARP, slots)
         if expert >= 0:
@@ -131,7 +158,7 @@ def sort(ids: Indices, slots: int, takers: int, rounds: int, out: Sorted) -> Non
         _add_other_blocks(out.block_counts, experts)
     sync_block()
 
-    count = _count_before_each_warp(thread, experts, takers) if thread < experts else int32(0)
+    count = _count_before_each_warp(thread, experts, active_warps) if thread < experts else int32(0)
     if out.offsets == 0:
         store_int_if(out.block_counts + 4 * (block_index() * experts + thread), count, thread < experts)
         return
@@ -149,7 +176,9 @@ def sort(ids: Indices, slots: int, takers: int, rounds: int, out: Sorted) -> Non
         slot = first_slot + turn * WARP
         expert = _expert_of(ids, slot, slots)
         peers = lanes_with_same(expert)
-        rank, position, placed = count_bits(peers & lanes_below()), int32(-1), int32(0)
+        rank = count_bits(peers & lanes_below())
+        position = int32(-1)
+        placed = int32(0)
         if expert >= 0:
             placed = load_shared_int(_cell(warp, expert, experts))
             position = int32(load_shared_int(_cell(_EARLIER_BLOCKS, expert, experts)) + placed + rank)

@@ -7,7 +7,8 @@ from emulate.formats import Format
 from numoe.ops.block_scales import block_writer, has_byte_scales
 from numoe.ops.elementary import maximum_across
 from numoe.ops.formulas import activation_function
-from numoe.ops.values import RUN, as_run, fp8_scale, largest_magnitude, saturating_writer, write_fp8_run
+from numoe.ops.fragments import RUN
+from numoe.ops.values import fp8_scale, largest_magnitude, saturating_writer, write_fp8_run
 from ptx.gemm.arguments import Results, Weights
 from ptx.gemm.epilogues import evens, odds
 from ptx.gemm.tiling import Tiling
@@ -15,7 +16,7 @@ from ptx.gemm.wide import runs_of
 from ptx.instructions.arithmetic import PACK, UNPACK, maximum
 from ptx.instructions.memory import store_float_if
 from ptx.instructions.threads import lane_index
-from ptx.language import Operation, device_function, each, float32, fold, int32, select
+from ptx.language import Operation, device_function, each, flatten, float32, fold, int32, select
 
 _ACROSS_QUAD = (2, 1)
 
@@ -32,7 +33,7 @@ def swiglu_epilogue(tiling: Tiling, rounded_dtype: str, format: Format, activati
 
     @device_function
     def rounded(run: Any) -> Any:
-        return as_run(each(unpack, each(pack, evens(run), odds(run))))
+        return flatten(each(unpack, each(pack, evens(run), odds(run))))
 
     @device_function
     def activated(gate: Any, up: Any) -> Any:

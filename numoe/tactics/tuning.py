@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, get_type_hints
 
-from numoe.ops.catalog import kernel_source
+from numoe.ops.compiled import kernel_source
 from numoe.tactics.model import Problem
 from numoe.tactics.tactic import tactics_for
 from ptx.device import Device

@@ -166,7 +166,7 @@ def test_a_later_process_compiles_nothing_until_a_helper_is_edited(folder, tmp_p
 
 
 def test_an_edit_to_any_module_that_kernels_import_changes_their_key(monkeypatch):
-    from numoe.ops.catalog import kernel_source
+    from numoe.ops.compiled import kernel_source
 
     read_bytes, read = Path.read_bytes, set()
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or read_bytes(path))

@@ -1,6 +1,5 @@
-"""The backend that launches kernels, with those for GGUF types and for their float32 stages added."""
+"""The backend that launches kernels, with those for GGUF types added."""
 
-import math
 from collections.abc import Collection
 from typing import Any
 
@@ -9,13 +8,14 @@ from emulate.activations import Resolved, Untraced
 from emulate.formats import Format
 from emulate.recipe import Recipe, Recipes, resolve_recipe
 from numoe.arrays.host import host_array
-from numoe.arrays.tensor import FLOAT32, Encoded, Memory, Tensor, narrow
+from numoe.arrays.tensor import FLOAT32, Encoded, Memory, Tensor
 from numoe.engine import forward
-from numoe.engine.gguf import launches, tactics
+from numoe.engine.gguf.forward import Repacked, check_tactic, gemv_weights, run_experts
 from numoe.engine.kernel_backend import KernelBackend
 from numoe.engine.protocol import GGUF_TACTICS, PARTLY_GGUF, ExpertWeights, Router
-from numoe.ops import stages
-from numoe.ops.arguments import check_rows, indices_of, sorted_groups
+from numoe.ops.arguments import check_rows, sorted_groups
+from numoe.ops.clear_ungrouped import clear_ungrouped
+from numoe.ops.fma import by_list
 from numoe.ops.fma.layout import repack
 from numoe.ops.program import Program
 
@@ -36,7 +36,7 @@ class GgufBackend(KernelBackend):
 
     def repack(self, memory: Any, weights: Encoded) -> Encoded:
         packed = repack(host_array(weights.data), weights.format.element, weights.shape[2])
-        return launches.Repacked(memory.copy_of(packed), None, weights.format)
+        return Repacked(memory.copy_of(packed), None, weights.format)
 
     def quantize_refusal(self, format: Format) -> str | None:
         if format == _FLOATS:
@@ -44,22 +44,6 @@ class GgufBackend(KernelBackend):
         if self.arch in GGUF_ONLY_ARCHITECTURES:
             return f"no kernel quantises on {self.arch}"
         return super().quantize_refusal(format)
-
-    def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
-        if format != _FLOATS:
-            return super().quantize(memory, x, format)
-        out = memory.empty(x.shape, FLOAT32)
-        for index in range(math.prod(x.shape[:-2])):
-            source, target = (narrow(tensor, 0, index, 1) if len(x.shape) > 2 else tensor for tensor in (x, out))
-            self._run(memory, launches.gather_floats, source, None, target)
-        return Encoded(out, None, format)
-
-    def gather(self, memory: Memory, x: Tensor | Encoded, sources: Tensor, format: Format) -> Encoded:
-        if format != _FLOATS:
-            return super().gather(memory, x, sources, format)
-        out = memory.empty((sources.shape[0], x.shape[1]), FLOAT32)
-        self._run(memory, launches.gather_floats, _values(x), sources, out)
-        return Encoded(out, None, format)
 
     def grouped_gemm(
         self,
@@ -74,27 +58,13 @@ class GgufBackend(KernelBackend):
         if not b.format.gguf:
             return super().grouped_gemm(memory, a, b, offsets, recipe, tactic, bias)
         check_rows("a", a.data)
-        tactics.check(tactic)
+        check_tactic(tactic)
         out, program = memory.empty((a.shape[0], b.shape[1]), FLOAT32), Program(self.target)
-        stages.clear_ungrouped(program, offsets, out)
+        clear_ungrouped(program, offsets, out)
         groups = sorted_groups(offsets, a.shape[0])
-        launches.multiply_lists(program, a.data, None, groups, [launches.Operand(b, bias)], None, out)
+        by_list.product(program, a.data, None, groups, gemv_weights(b, bias), out)
         program.finish().run(memory)
         return out
-
-    def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded:
-        if format != _FLOATS:
-            return super().activate(memory, gate, up, activation, format)
-        out = memory.empty(gate.shape, FLOAT32)
-        self._run(memory, launches.activate_floats, gate, up, activation, out)
-        return Encoded(out, None, format)
-
-    def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:
-        if rows.dtype != FLOAT32:
-            return super().scatter(memory, rows, positions, weights, out)
-        self._run(
-            memory, launches.sum_slots, rows, launches.slots_of(indices_of(positions, rows.shape[0]), weights), out
-        )
 
     def fused_experts(
         self,
@@ -111,7 +81,7 @@ class GgufBackend(KernelBackend):
             return super().fused_experts(memory, x, experts, ids, weights, recipe, tactic, out)
 
         def write(program: Program, x: Tensor, out: Tensor, ids: Tensor, weights: Tensor) -> None:
-            launches.run_experts(program, x, experts, ids, weights, tactic, out)
+            run_experts(program, x, experts, ids, weights, tactic, out)
 
         self._replay(memory, experts, tactic, write, (_values(x), out, ids, weights))
 
@@ -129,7 +99,7 @@ class GgufBackend(KernelBackend):
             return super().layer(memory, x, router, experts, recipe, tactic, out)
 
         def write(program: Program, x: Tensor, out: Tensor) -> None:
-            launches.run_experts(program, x, experts, *forward.route_tokens(program, x, router), tactic, out)
+            run_experts(program, x, experts, *forward.route_tokens(program, x, router), tactic, out)
 
         self._replay(memory, experts, (tactic, router), write, (x, out))
 
@@ -139,7 +109,7 @@ class GgufBackend(KernelBackend):
         if not experts.gate.format.gguf:
             return super()._write_each_tactic(program, x, experts, ids, weights, recipe)
         for tactic in GGUF_TACTICS:
-            launches.run_experts(program, x, experts, ids, weights, tactic, x)
+            run_experts(program, x, experts, ids, weights, tactic, x)
 
 
 def _values(x: Tensor | Encoded) -> Tensor:

@@ -1,34 +1,29 @@
-"""Batches, by each expert's list of requests: a strip is decoded once for several tokens.
+"""Batches, by each expert's list of requests: a chunk is decoded once for several tokens.
 
 The tile scheduler numbers the work from the sorted offsets, on the GPU. A block takes some requests of one expert,
 and each of its warps takes its own tiles through all of K.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from emulate.activations import Resolved
+from emulate.formats.ggml import FLOAT_TYPES
+from emulate.integers import ceil_div
+from numoe.arrays.tensor import Tensor
+from numoe.ops.arguments import DenseRows, StridedMatrix, dense_rows, strided_matrix
+from numoe.ops.compiled import KernelDefinition, compiled
+from numoe.ops.fma.arguments import GateAndUp, GemvBlock, GemvMatrix, GemvSizes, GemvWeights, biased
 from numoe.ops.fma.layout import TILE
-from numoe.ops.fma.operands import GateAndUp, Matrix, Sizes, Slots, Team
-from numoe.ops.fma.slots import (
-    biased,
-    place_of_thread,
-    read_float,
-    read_slots,
-    segments_of,
-    with_shared,
-    write_value,
-)
-from numoe.ops.fma.streams import SEGMENT_BYTES, Stream, segment_sums, stage_segment, strips_of
+from numoe.ops.fma.mainloop import SEGMENT_BYTES, chunks_of, segment_sums, segments_of, stage_segment
+from numoe.ops.fma.streams import WeightStream, weight_stream
 from numoe.ops.formulas import activation_function
-from numoe.ops.operands import Rows, Table
-from ptx.device import Pointer
+from numoe.ops.program import Program, pointer
+from ptx.device import Kernel, Pointer
 from ptx.gemm.arguments import Groups
 from ptx.gemm.scheduler import Tile, start_schedule
-from ptx.instructions.arithmetic import add, fma, quotient, smaller
+from ptx.instructions.arithmetic import add, quotient, smaller
 from ptx.instructions.memory import load_int_if, store_float_if
 from ptx.instructions.threads import (
-    float_from_lane,
     from_lane,
     lane_index,
     let_next_kernel_start,
@@ -37,28 +32,81 @@ from ptx.instructions.threads import (
     warp_index,
 )
 from ptx.language import (
+    Floats,
     Operation,
     Whole,
-    arrangement,
     device_function,
     each,
     float32,
-    fold,
+    in_groups_of,
     int32,
+    repeated,
     select,
     shared_memory,
 )
+from ptx.targets import Target
 
-_SLOTS_AT_ONCE = 8
-_BATCH = tuple(range(_SLOTS_AT_ONCE))
+GATE_AND_UP = GemvBlock(warps=4, blocks_per_sm=2, tiles=2, tokens=8)
+PLAIN = GemvBlock(warps=4, blocks_per_sm=2, tiles=4, tokens=8)
+
+# A little above where lists overtook the kernels by token, on an H100.
+_LEAST_REQUESTS = 2  # For each expert.
+_LEAST_REQUESTS_OF_FLOATS = 1
+_LEAST_ROWS = 1000  # For each multiprocessor, weighted by the two products' depths.
+
+_Matrices: TypeAlias = GemvMatrix | GateAndUp
 
 
-def shared_bytes(team: Team) -> int:
-    return team.tokens * SEGMENT_BYTES
+def pays(gate: GemvWeights, slots: int, multiprocessors: int) -> bool:
+    """Lists pay once experts have several requests, and there is work for enough warps: each goes through all of K."""
+    experts, width, hidden = gate.shape
+    requests = _LEAST_REQUESTS_OF_FLOATS if gate.type_name in FLOAT_TYPES else _LEAST_REQUESTS
+    return slots >= requests * experts and slots * width * hidden >= _LEAST_ROWS * multiprocessors * (width + hidden)
+
+
+def product(
+    program: Program, x: Tensor, sources: Tensor | None, groups: Groups, weights: GemvWeights, out: Tensor
+) -> None:
+    """Row r of `out`, which is float32, comes from row `sources[r]` of x, or from row r where there are no sources."""
+    kernel = _product(program.device.arch, weights.type_name, PLAIN)
+    _launch(program, kernel, PLAIN, weights.matrix, weights.sizes, x, sources, groups, out)
+
+
+def gate_and_up(
+    program: Program,
+    x: Tensor,
+    sources: Tensor | None,
+    groups: Groups,
+    gate: GemvWeights,
+    up: GemvWeights,
+    activation: Resolved,
+    out: Tensor,
+) -> None:
+    """The activation of two such products."""
+    kernel = _gate_and_up(program.device.arch, (gate.type_name, up.type_name), activation, GATE_AND_UP)
+    _launch(program, kernel, GATE_AND_UP, GateAndUp(gate.matrix, up.matrix), gate.sizes, x, sources, groups, out)
+
+
+def _launch(
+    program: Program,
+    kernel: Kernel,
+    block: GemvBlock,
+    matrices: _Matrices,
+    sizes: GemvSizes,
+    x: Tensor,
+    sources: Tensor | None,
+    groups: Groups,
+    out: Tensor,
+) -> None:
+    most_lists = min(groups.rows, groups.rows // block.tokens + groups.total)
+    most_work = most_lists * ceil_div(sizes.tiles, block.warps * block.tiles)
+    blocks = min(program.device.multiprocessors * block.blocks_per_sm, most_work)
+    arguments = matrices, sizes, dense_rows(x), pointer(sources), groups, strided_matrix(out)
+    program.launch(kernel, blocks, *arguments, shared_bytes=block.tokens * SEGMENT_BYTES)
 
 
 @device_function
-def _add_each(totals: Any, sums: Any) -> Any:
+def _add_each(totals: Floats, sums: Floats) -> Floats:
     return each(add, totals, sums)
 
 
@@ -68,49 +116,47 @@ def _nth_tile(offset: int, first: int, tiles: int) -> int:
     return smaller(first + offset, tiles - 1)
 
 
-@device_function
-def _plain(sums: Any, matrix: Matrix, expert: int, row: int) -> float:
-    return biased(sums[0], matrix, expert, row)
-
-
-def _activated(activation: Resolved) -> Operation:
-    activate = activation_function(activation)
-
-    @device_function
-    def result(sums: Any, both: GateAndUp, expert: int, row: int) -> float:
-        return activate(biased(sums[0], both.gate, expert, row), biased(sums[1], both.up, expert, row))
-
-    return result
-
-
-def product(stream: Stream, activation: Resolved | None, team: Team) -> Callable[..., None]:
-    """The product with one matrix, or the activation of those with gate and up."""
-    (locate, prefetch, *_, count), (warps, _, height, most_tokens, _) = stream, team
-    weights_type, result_of = (Matrix, _plain) if activation is None else (GateAndUp, _activated(activation))
-    sums_of, zeros = segment_sums(stream, team), arrangement([[0] * (height * count)] * most_tokens)
-    by_tile = arrangement([list(range(tile * count, (tile + 1) * count)) for tile in range(height)])
-    each_token, offsets, span = tuple(range(most_tokens)), tuple(range(height)), warps * height
+def _persistent_loop(stream: WeightStream, block: GemvBlock, epilogue: Operation) -> Operation:
+    """A kernel's body. `epilogue(sums, matrices, expert, row)` makes a result from a sum of each matrix."""
+    locate = stream.locate
+    prefetch = stream.prefetch
+    sums_of = segment_sums(stream, block)
+    warps = block.warps
+    warp_tiles = block.tiles
+    block_tiles = warps * warp_tiles
+    most_tokens = block.tokens
+    totals_of = repeated(most_tokens, warp_tiles * stream.matrices)
+    by_tile = in_groups_of(stream.matrices)
+    each_token = tuple(range(most_tokens))
+    each_tile = tuple(range(warp_tiles))
 
     @device_function
-    def write_tile(sums: Any, tile: int, weights: Any, expert: int, address: int) -> None:
+    def write_tile(sums: Floats, tile: int, matrices: _Matrices, expert: int, address: int) -> None:
         row = int32(tile * TILE + lane_index())
-        store_float_if(address + 4 * row, result_of(sums, weights, expert, row), True)
+        store_float_if(address + 4 * row, epilogue(sums, matrices, expert, row), True)
 
     @device_function
-    def write(sums: Any, token: int, weights: Any, work: Tile, tiles: Whole, out: Table) -> None:
+    def write(sums: Floats, token: int, matrices: _Matrices, work: Tile, tiles: Whole, out: StridedMatrix) -> None:
         if token < work.rows:
             address = out.address + (work.first_row + token) * out.row_stride
-            each(write_tile, by_tile(sums), tiles.items, weights, work.expert, address)
+            each(write_tile, by_tile(sums), tiles.items, matrices, work.expert, address)
 
     @device_function
-    def multiply(weights: Any, sizes: Sizes, x: Rows, sources: int, work: Tile, out: Table) -> None:
-        warp, request = warp_index(), int32(work.first_row + lane_index())
+    def multiply(
+        matrices: _Matrices, sizes: GemvSizes, x: DenseRows, sources: int, work: Tile, out: StridedMatrix
+    ) -> None:
+        warp = warp_index()
+        request = int32(work.first_row + lane_index())
         requests = load_int_if(request, sources + 4 * request, (sources != 0) & (lane_index() < work.rows))
-        first_tile, totals, segment = int32(work.column_tile * span + warp * height), zeros(float32(0)), int32(0)
-        tiles, busy = each(_nth_tile, offsets, first_tile, sizes.tiles), first_tile < sizes.tiles
+        first_tile = int32(work.column_tile * block_tiles + warp * warp_tiles)
+        totals = totals_of(float32(0))
+        segment = int32(0)
+        tiles = each(_nth_tile, each_tile, first_tile, sizes.tiles)
+        busy = first_tile < sizes.tiles
         while segment < segments_of(sizes.columns):
-            addresses, strips = each(locate, weights, work.expert, tiles, segment), strips_of(segment, sizes.columns)
-            each(prefetch, addresses, int32(0), select(busy, smaller(sizes.distance, strips), 0))
+            addresses = each(locate, matrices, work.expert, tiles, segment)
+            chunks = chunks_of(segment, sizes.columns)
+            each(prefetch, addresses, int32(0), select(busy, smaller(sizes.distance, chunks), 0))
             sync_block()
             token = warp
             while token < work.rows:
@@ -119,45 +165,57 @@ def product(stream: Stream, activation: Resolved | None, team: Team) -> Callable
                 token = int32(token + warps)
             sync_block()
             if busy:
-                totals = each(_add_each, totals, sums_of(addresses, strips, sizes.distance, shared_memory(), work.rows))
+                totals = each(_add_each, totals, sums_of(addresses, chunks, sizes.distance, shared_memory(), work.rows))
             segment = int32(segment + 1)
         if busy:
-            each(write, totals, each_token, weights, work, Whole(tiles), out)
+            each(write, totals, each_token, matrices, work, Whole(tiles), out)
 
-    def kernel(weights: Any, sizes: Sizes, x: Rows, sources: Pointer, groups: Groups, out: Table) -> None:
-        """Row r of `out` comes from row `sources[r]` of x, or from row r where there are no sources."""
-        schedule = start_schedule(most_tokens, quotient(sizes.tiles + span - 1, span))
+    @device_function
+    def run(
+        matrices: _Matrices, sizes: GemvSizes, x: DenseRows, sources: int, groups: Groups, out: StridedMatrix
+    ) -> None:
+        schedule = start_schedule(most_tokens, quotient(sizes.tiles + block_tiles - 1, block_tiles))
         wait_for_previous_kernel()
         let_next_kernel_start()
         while True:
             schedule, work = schedule.advance(groups)
             if work.rows <= 0:
                 return
-            multiply(weights, sizes, x, sources, work, out)
+            multiply(matrices, sizes, x, sources, work, out)
 
-    kernel.__annotations__["weights"] = weights_type
-    return kernel
-
-
-@device_function
-def _fetch(offset: int, first: int, positions: int, rows: Table, column: int) -> tuple[float, bool]:
-    position = from_lane(positions, first + offset)
-    return (read_float(rows, position, column) if position >= 0 else float32(0)), position >= 0
+    return run
 
 
 @device_function
-def _add_slot(total: float, fetched: Any, offset: int, first: int, weights: float) -> float:
-    value, there = fetched
-    return select(there, fma(float_from_lane(weights, first + offset), value, total), total)
+def _add_bias(sums: Floats, matrix: GemvMatrix, expert: int, row: int) -> float:
+    return biased(sums[0], matrix, expert, row)
 
 
-def sum_slots(rows: Table, slots: Slots, columns: int, out: Table) -> None:
-    """A thread takes one column of one token. `slots.ids` are the slots' positions among the float32 rows."""
-    token, column = place_of_thread(columns)
-    wait_for_previous_kernel()
-    let_next_kernel_start()
-    if column < columns:  # Whole warps, as there is a multiple of 32.
-        (positions, weights), total = read_slots(slots, token), float32(0)
-        for first in range(0, slots.ids.width, _SLOTS_AT_ONCE):
-            total = fold(_add_slot, total, each(_fetch, _BATCH, first, positions, rows, column), _BATCH, first, weights)
-        write_value(with_shared(total, slots, token, column), out, token, column)
+@compiled
+def _product(target: Target, type_name: str, block: GemvBlock) -> KernelDefinition:
+    run = _persistent_loop(weight_stream(target, (type_name,)), block, _add_bias)
+
+    def kernel(
+        matrix: GemvMatrix, sizes: GemvSizes, x: DenseRows, sources: Pointer, groups: Groups, out: StridedMatrix
+    ) -> None:
+        run(matrix, sizes, x, sources, groups, out)
+
+    return KernelDefinition(kernel, block.threads, "gguf_lists", block.blocks_per_sm)
+
+
+@compiled
+def _gate_and_up(target: Target, types: tuple[str, str], activation: Resolved, block: GemvBlock) -> KernelDefinition:
+    activate = activation_function(activation)
+
+    @device_function
+    def epilogue(sums: Floats, both: GateAndUp, expert: int, row: int) -> float:
+        return activate(biased(sums[0], both.gate, expert, row), biased(sums[1], both.up, expert, row))
+
+    run = _persistent_loop(weight_stream(target, types), block, epilogue)
+
+    def kernel(
+        both: GateAndUp, sizes: GemvSizes, x: DenseRows, sources: Pointer, groups: Groups, out: StridedMatrix
+    ) -> None:
+        run(both, sizes, x, sources, groups, out)
+
+    return KernelDefinition(kernel, block.threads, "gguf_lists_gate_up", block.blocks_per_sm)

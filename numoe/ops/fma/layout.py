@@ -1,8 +1,8 @@
 """How a GGUF matrix lies in the GPU's memory, and the repacking that puts it so.
 
-A warp takes a *tile* of 32 rows, a row for each lane, and walks along K by *strips* of 32 columns. A strip is a few
+A warp takes a *tile* of 32 rows, a row for each lane, and walks along K by *chunks* of 32 columns. A chunk is a few
 *planes*, each with 2 to 16 neighbouring bytes for each lane, so that every load of the warp is one dense stretch. The
-eight strips of a segment follow one another, after a header if the type has factors for a whole segment.
+eight chunks of a segment follow one another, after a header if the type has factors for a whole segment.
 """
 
 from functools import cache, partial
@@ -14,29 +14,29 @@ from emulate.formats.elements import element_named
 from emulate.formats.ggml import BLOCK_TYPES, FLOAT_TYPES, SEGMENT, BlockType, halves_at
 from emulate.jit import run_jobs
 
-TILE = STRIP = 32
-STRIPS = SEGMENT // STRIP
-PAIRS = STRIP // 2  # Neighbouring codes share a word, one in each half, and are taken from it together.
+TILE = CHUNK = 32
+CHUNKS = SEGMENT // CHUNK
+PAIRS = CHUNK // 2  # Neighbouring codes share a word, one in each half, and are taken from it together.
 WIDEST_LOAD = 16
 _VALUES_AT_ONCE = 1 << 19
 
 
-class Layout(NamedTuple):
-    """In bytes for each lane."""
+class LaneBytes(NamedTuple):
+    """The sizes of a segment's header and of a chunk's planes, for each lane."""
 
     header: int
     planes: tuple[int, ...]
 
     @property
-    def strip_bytes(self) -> int:
+    def chunk_bytes(self) -> int:
         return TILE * sum(self.planes)
 
     @property
     def segment_bytes(self) -> int:
-        return TILE * self.header + STRIPS * self.strip_bytes
+        return TILE * self.header + CHUNKS * self.chunk_bytes
 
     def row_bytes(self, columns: int) -> int:
-        return columns // SEGMENT * self.header + columns // STRIP * sum(self.planes)
+        return columns // SEGMENT * self.header + columns // CHUNK * sum(self.planes)
 
     def columns(self, row_bytes: int) -> int:
         return row_bytes * SEGMENT // self.row_bytes(SEGMENT)
@@ -55,30 +55,32 @@ def high_place(pair: int, bits: int) -> tuple[int, int]:
 
 
 @cache
-def layout_of(name: str) -> Layout:
+def layout_of(name: str) -> LaneBytes:
     if name in FLOAT_TYPES:
-        return Layout(0, (WIDEST_LOAD,) * (STRIP * element_named(FLOAT_TYPES[name]).bits // 8 // WIDEST_LOAD))
+        return LaneBytes(0, (WIDEST_LOAD,) * (CHUNK * element_named(FLOAT_TYPES[name]).bits // 8 // WIDEST_LOAD))
     kind = BLOCK_TYPES[name]
     codes = (WIDEST_LOAD, WIDEST_LOAD if kind.codes.bits == 8 else 4 * high_bits(kind))
     factors = 2 if kind.scales or kind.m is None else 4
-    return Layout(4 if kind.scales else 0, (*filter(None, codes), factors))
+    return LaneBytes(4 if kind.scales else 0, (*filter(None, codes), factors))
 
 
 def repack(data: np.ndarray, name: str, columns: int) -> np.ndarray:
     """uint8 [E, N, bytes] from a file's [E, N, ...]. Only whole tiles of the result have a meaning."""
-    layout, (experts, rows, _) = layout_of(name), data.shape
+    layout = layout_of(name)
+    experts, rows, _ = data.shape
     packed = np.empty((experts, rows, layout.row_bytes(columns)), np.uint8)
     height = TILE * max(1, _VALUES_AT_ONCE // (TILE * columns))
-    bands = [(expert, slice(start, start + height)) for expert in range(experts) for start in range(0, rows, height)]
-    run_jobs([partial(_repack_band, data[band], name, columns, packed[band]) for band in bands], 32 * data.size)
+    slabs = [(expert, slice(start, start + height)) for expert in range(experts) for start in range(0, rows, height)]
+    run_jobs([partial(_repack_slab, data[slab], name, columns, packed[slab]) for slab in slabs], 32 * data.size)
     return packed
 
 
-def _repack_band(data: np.ndarray, name: str, columns: int, packed: np.ndarray) -> None:
-    layout, tiles = layout_of(name), len(data) // TILE
-    header, strips = (None, data) if name in FLOAT_TYPES else _lane_bytes(BLOCK_TYPES[name], data)
-    strips = np.ascontiguousarray(strips).view(np.uint8).reshape(tiles, TILE, columns // STRIP, -1)
-    planes = np.split(strips, np.cumsum(layout.planes[:-1]), axis=3)
+def _repack_slab(data: np.ndarray, name: str, columns: int, packed: np.ndarray) -> None:
+    layout = layout_of(name)
+    tiles = len(data) // TILE
+    header, chunks = (None, data) if name in FLOAT_TYPES else _lane_bytes(BLOCK_TYPES[name], data)
+    chunks = np.ascontiguousarray(chunks).view(np.uint8).reshape(tiles, TILE, columns // CHUNK, -1)
+    planes = np.split(chunks, np.cumsum(layout.planes[:-1]), axis=3)
     body = np.concatenate([_by_lane(plane) for plane in planes], axis=2)
     if header is not None:
         headers = _by_lane(header.view(np.uint8).reshape(tiles, TILE, -1, layout.header))
@@ -94,7 +96,7 @@ def _by_lane(plane: np.ndarray) -> np.ndarray:
 
 
 def _lane_bytes(kind: BlockType, data: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
-    """Each segment's header, and each strip's planes side by side."""
+    """Each segment's header, and each chunk's planes side by side."""
     blocks = kind.blocks(data)
     factors = np.hstack([halves_at(blocks, offset) for offset in (kind.d, kind.m) if offset is not None])
     if np.isinf(factors).any():
@@ -108,16 +110,18 @@ def _lane_bytes(kind: BlockType, data: np.ndarray) -> tuple[np.ndarray | None, n
 
 
 def _code_planes(kind: BlockType, pairs: np.ndarray) -> np.ndarray:
-    """[strips, bytes, blocks] from the codes as [strips, pairs, 2, blocks]."""
-    strips, blocks, bits = len(pairs), pairs.shape[-1], high_bits(kind)
+    """[chunks, bytes, blocks] from the codes as [chunks, pairs, 2, blocks]."""
+    chunks = len(pairs)
+    blocks = pairs.shape[-1]
+    bits = high_bits(kind)
     if kind.codes.bits < 8:
         low = pairs[:, 0::2] & 0xF | pairs[:, 1::2] * 16
-        high = np.zeros((strips, bits, 2, 2, blocks), np.uint8)
+        high = np.zeros((chunks, bits, 2, 2, blocks), np.uint8)
         for pair in range(PAIRS if bits else 0):
             word, place = high_place(pair, bits)
             high[:, word, :, place // 8] |= (pairs[:, pair] >> 4) * (1 << place % 8)
     else:
-        low, high = pairs, np.empty((strips, 0, blocks), np.uint8)
+        low, high = pairs, np.empty((chunks, 0, blocks), np.uint8)
     # A word's lower half holds the first codes of its pairs, and its upper half the second ones.
-    low = low.reshape(strips, -1, 2, 2, blocks).swapaxes(2, 3)
-    return np.concatenate([low.reshape(strips, -1, blocks), high.reshape(strips, 4 * bits, blocks)], axis=1)
+    low = low.reshape(chunks, -1, 2, 2, blocks).swapaxes(2, 3)
+    return np.concatenate([low.reshape(chunks, -1, blocks), high.reshape(chunks, 4 * bits, blocks)], axis=1)

@@ -17,8 +17,6 @@ from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
-from numoe.engine.gguf.tactics import DOWN
-from numoe.ops.fma import catalog
 from ptx.runtime.assembler import assemble_with_log
 from tests.numoe.kernels.test_compiled import complaints, kernels_of, violations
 
@@ -173,7 +171,7 @@ def test_the_kernels_are_exact_and_do_not_spill():
 
 
 def test_ampere_assembles_a_kernel_that_prefetches_and_starts_early_on_hopper():
-    assert complaints(assemble_with_log(catalog.down_and_sum("q4_0", DOWN, "sm_80").ptx, "sm_80")[1]) == []
+    assert_sound([experts_trial(("q4_0",) * 3, PER_TOKEN, large=False)], "sm_80")
 
 
 @pytest.mark.slow

@@ -1,12 +1,19 @@
 """From logits to ids and weights. A warp takes a token, and keeps its experts' keys and scores in shared memory."""
 
 import math
+from typing import NamedTuple
 
-from emulate.routing import RENORMALIZE_EPSILON
+import numpy as np
+
+from emulate.integers import ceil_div
+from emulate.routing import RENORMALIZE_EPSILON, Routing
+from numoe.arrays.tensor import Tensor
+from numoe.ops.arguments import StridedMatrix, strided_matrix
+from numoe.ops.compiled import compiled_as_is
 from numoe.ops.elementary import BUTTERFLY, add_across, exp, maximum_across, sigmoid
-from numoe.ops.operands import Choice, Logits, Table
+from numoe.ops.program import Program, pointer
 from numoe.ops.values import read_value
-from ptx.device import Pointer
+from ptx.device import Pointer, Stride
 from ptx.instructions.arithmetic import add, divide, maximum, maximum_number, minimum, multiply, quotient, subtract
 from ptx.instructions.memory import (
     load_float,
@@ -30,31 +37,81 @@ from ptx.instructions.threads import (
 )
 from ptx.language import bits_of, device_function, float32, fold, int32, select, shared_memory
 
-THREADS = 128
-WARPS = THREADS // WARP
-_LOWEST, _OUT = -math.inf, math.nan  # Keys are never NaN, so NaN marks an expert that cannot be chosen.
+_THREADS = 128
+_WARPS = _THREADS // WARP
+_LOWEST = -math.inf
+_OUT = math.nan  # Keys are never NaN, so NaN marks an expert that cannot be chosen.
 _NOBODY = 2**31 - 1
 _EPSILON = float(RENORMALIZE_EPSILON)
 
 
-def shared_bytes(experts: int) -> int:
-    return WARPS * 8 * experts
+class RouteChoice(NamedTuple):
+    """A `Routing`, and where its results go."""
+
+    experts: int
+    top_k: int
+    sigmoid: int
+    renormalize: int
+    groups: int
+    top_groups: int
+    scale: float
+    ids: Pointer
+    weights: Pointer
+
+
+class SegmentedLogits(NamedTuple):
+    """Logits that are the sum of one matrix for each segment of K, and then of a bias if it has an address."""
+
+    first: StridedMatrix
+    segments: int
+    segment_stride: Stride
+    bias: StridedMatrix
+
+
+def route(
+    program: Program,
+    logits: Tensor,
+    routing: Routing,
+    selection_bias: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+) -> None:
+    """Logits are [T, E], or [segments, T, E] and still to be added up."""
+    tokens, experts = logits.shape[-2:]
+    options = routing.top_k, routing.scoring == "sigmoid", routing.renormalize, routing.groups, routing.top_groups
+    choice = RouteChoice(experts, *options, float(np.float32(routing.scale)), pointer(ids), pointer(weights))
+    arguments = _segmented(logits, bias), strided_matrix(selection_bias), choice, tokens
+    program.launch(_route(program.device.arch), ceil_div(tokens, _WARPS), *arguments, shared_bytes=_WARPS * 8 * experts)
+
+
+def add_segments(program: Program, segments: Tensor, bias: Tensor | None, logits: Tensor) -> None:
+    """The logits themselves, for callers who ask for them."""
+    tokens, experts = logits.shape
+    arguments = _segmented(segments, bias), pointer(logits), tokens, experts
+    program.launch(_add_segments(program.device.arch), ceil_div(tokens, _WARPS), *arguments)
+
+
+def _segmented(logits: Tensor, bias: Tensor | None) -> SegmentedLogits:
+    segments, stride = (1, 0) if len(logits.shape) == 2 else (logits.shape[0], logits.strides[0])
+    return SegmentedLogits(strided_matrix(logits), segments, stride, strided_matrix(bias))
 
 
 @device_function
-def _logit(logits: Logits, token: int, expert: int) -> float:
-    table = logits.first
-    total = read_value(table, token, expert)
-    address = table.address + token * table.row_stride + expert * table.column_stride
+def _logit(logits: SegmentedLogits, token: int, expert: int) -> float:
+    first = logits.first
+    total = read_value(first, token, expert)
+    address = first.address + token * first.row_stride + expert * first.column_stride
     for segment in range(1, logits.segments):
         total = add(total, load_float(address + segment * logits.segment_stride))
     return add(total, read_value(logits.bias, 0, expert)) if logits.bias.address != 0 else total
 
 
 @device_function
-def _score(logits: Logits, token: int, choice: Choice, keys: int, scores: int) -> None:
+def _score(logits: SegmentedLogits, token: int, choice: RouteChoice, keys: int, scores: int) -> None:
     """Leaves the logits in `keys`, and the scores in `scores`."""
-    largest, total = float32(_LOWEST), float32(0)
+    largest = float32(_LOWEST)
+    total = float32(0)
     for expert in range(lane_index(), choice.experts, WARP):
         logit = _logit(logits, token, expert)
         store_shared_float(keys + 4 * expert, logit)
@@ -72,14 +129,20 @@ def _score(logits: Logits, token: int, choice: Choice, keys: int, scores: int) -
 
 
 @device_function
-def _drop_groups(choice: Choice, biased: bool, keys: int) -> None:
-    lane, size = lane_index(), quotient(choice.experts, choice.groups)
+def _best_two(best: float, second: float, key: float) -> tuple[float, float]:
+    return maximum(best, key), maximum(second, minimum(best, key))
+
+
+@device_function
+def _drop_groups(choice: RouteChoice, biased: bool, keys: int) -> None:
+    lane = lane_index()
+    size = quotient(choice.experts, choice.groups)
     best = second = float32(_LOWEST)
     sync_warp()
     if lane < choice.groups:
         for member in range(size):
             key = load_shared_float(keys + 4 * (lane * size + member))
-            best, second = maximum(best, key), maximum(second, minimum(best, key))
+            best, second = _best_two(best, second, key)
     if biased and size > 1:
         best = maximum_number(add(best, second), _LOWEST)
     better = int32(0)
@@ -95,11 +158,13 @@ def _drop_groups(choice: Choice, biased: bool, keys: int) -> None:
 
 @device_function
 def _take_best(experts: int, keys: int) -> int:
-    best, chosen = float32(_LOWEST), int32(_NOBODY)
+    best = float32(_LOWEST)
+    chosen = int32(_NOBODY)
     for expert in range(lane_index(), experts, WARP):
         key = load_shared_float(keys + 4 * expert)
         if (key > best) | ((key == best) & (chosen == _NOBODY)):
-            best, chosen = key, int32(expert)
+            best = key
+            chosen = int32(expert)
     bits = bits_of(add(best, 0.0))  # Adding 0 turns -0 into +0.
     rank = int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
     winner = warp_smallest(select(rank == warp_largest(rank), chosen, _NOBODY))
@@ -108,10 +173,12 @@ def _take_best(experts: int, keys: int) -> int:
     return winner
 
 
-def route(logits: Logits, bias: Table, choice: Choice, tokens: int) -> None:
+@compiled_as_is(_THREADS, "route")
+def _route(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, tokens: int) -> None:
     let_next_kernel_start()
-    warp, lane = warp_index(), lane_index()
-    token = int32(block_index() * WARPS + warp)
+    warp = warp_index()
+    lane = lane_index()
+    token = int32(block_index() * _WARPS + warp)
     if token >= tokens:
         return
     keys = int32(shared_memory() + warp * 8 * choice.experts)
@@ -127,13 +194,16 @@ def route(logits: Logits, bias: Table, choice: Choice, tokens: int) -> None:
         _drop_groups(choice, bias.address != 0, keys)
     sync_warp()
 
-    chosen, weight, total = int32(0), float32(0), float32(0)
+    chosen = int32(0)
+    weight = float32(0)
+    total = float32(0)
     for slot in range(choice.top_k):
         winner = _take_best(choice.experts, keys)
         score = load_shared_float(scores + 4 * winner)
         total = add(total, score)
         if lane == slot:
-            chosen, weight = winner, score
+            chosen = winner
+            weight = score
     if choice.renormalize:
         weight = divide(weight, add(total, _EPSILON))
     place = 4 * (token * choice.top_k + lane)
@@ -141,10 +211,10 @@ def route(logits: Logits, bias: Table, choice: Choice, tokens: int) -> None:
     store_float_if(choice.weights + place, multiply(weight, choice.scale), lane < choice.top_k)
 
 
-def add_segments(logits: Logits, target: Pointer, tokens: int, experts: int) -> None:
-    """The logits themselves, for callers who ask for them."""
-    token = int32(block_index() * WARPS + warp_index())
+@compiled_as_is(_THREADS, "add_segments")
+def _add_segments(logits: SegmentedLogits, out: Pointer, tokens: int, experts: int) -> None:
+    token = int32(block_index() * _WARPS + warp_index())
     wait_for_previous_kernel()
     if token < tokens:
         for expert in range(lane_index(), experts, WARP):
-            store_float_if(target + 4 * (token * experts + expert), _logit(logits, token, expert), True)
+            store_float_if(out + 4 * (token * experts + expert), _logit(logits, token, expert), True)
