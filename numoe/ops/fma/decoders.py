@@ -75,7 +75,7 @@ def _block_decoder(kind: BlockType) -> ChunkDecoder:
     def weights(words: Words, factors: Factors) -> Chunk:
         scales, offsets = scaling(words[last], factors)
         scales = scale_of_column(scales, each(multiply, scales, 1 / 16))
-        return each(fma(each(unpack_fp16, codes(words))), scales, factor_of_column(offsets))
+        return each(fma, flatten(each(unpack_fp16, codes(words))), scales, factor_of_column(offsets))
 
     return ChunkDecoder(_segment_factors if kind.scales else _no_factors, weights)
 

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from numoe.ops.fma.layout import CHUNK, PAIRS, high_place
-from ptx.language import Floats, Operation, arrangement, stretched
+from ptx.language import Floats, Operation, arrangement
 
 Chunk: TypeAlias = Floats  # 32 neighbours in a row.
 Factors: TypeAlias = tuple[float, float]  # From a segment's header.
@@ -25,7 +25,7 @@ byte_word_of_pair = arrangement([pair // 2 for pair in range(PAIRS)])
 nibble_word_of_pair = arrangement([pair // 4 + _NIBBLE_WORDS * (pair // 2 % 2) for pair in range(PAIRS)])
 """From the words of nibbles, and the same words rotated by a byte."""
 
-factor_of_column = stretched(_HALF)
+factor_of_column = arrangement([column // _HALF for column in range(CHUNK)])
 """From `HalfFactors`."""
 
 nibble_scale_of_column = arrangement([column // _HALF + 2 * (column // 2 % 2) for column in range(CHUNK)])
