@@ -52,27 +52,29 @@ def compare(
     The error is also given with only the weights, only the activations and only the sums rounded.
     """
     checks.check_instance("layer", layer, MoELayer)
-    layer._check_tokens(x)
+    layer.check_tokens(x)
     several = isinstance(formats, Iterable) and not isinstance(formats, str)
     wanted = [resolve_formats(format) for format in (formats if several else [formats])]  # type: ignore[union-attr]
     return Comparison(_row(layer, _in_format(layer, three, arch), x, backend, arch, recipe) for three in wanted)
 
 
 def _in_format(layer: MoELayer, formats: Formats, arch: str | None) -> MoELayer:
-    shared = layer.shared and layer.shared._in_format(formats, "emulate", arch)
-    experts = layer.experts._in_format(formats, "emulate", arch)
-    return MoELayer(layer.router_weight, layer.routing, experts, **layer._options() | {"shared": shared})
+    shared = layer.shared and layer.shared.in_format(formats, backend="emulate", arch=arch)
+    experts = layer.experts.in_format(formats, backend="emulate", arch=arch)
+    return MoELayer(layer.router_weight, layer.routing, experts, **layer.options | {"shared": shared})
 
 
 def _row(
     original: MoELayer, layer: MoELayer, x: Any, backend: str, arch: str | None, recipe: Recipe | None
 ) -> dict[str, Any]:
-    home, tokens = layer._check_tokens(x)
-    chosen, recipes, _ = layer._plan(backend, arch, recipe, layer._device_for(home.device))
+    home, tokens = layer.check_tokens(x)
+    plan = layer.plan(backend, arch, recipe, home.device)
+    chosen, recipes, router = plan.backend, plan.recipes, plan.router
+    assert router is not None
     y, call = to_numpy(layer(x, backend=chosen.name, arch=chosen.arch, recipe=recipe)), Call(home, chosen)
     # The router is never quantised. Giving every run its choices keeps near ties out of the error.
-    _, *slots = route_tokens(call, call.take_rows(tokens), layer._router_for(chosen), layer._function)
-    x, before, after = home.read(tokens), original._planner.on_host(), layer._planner.on_host()
+    _, *slots = route_tokens(call, call.take_rows(tokens), router, layer.routing_function)
+    x, before, after = home.read(tokens), original.planner.on_host(), layer.planner.on_host()
     ids, weights = map(call.memory.read, slots)
     outputs = outputs_by_source(x, as_network(before), as_network(after), ids, weights, recipes)
     matrices = list(as_network(after)[:3])
@@ -88,9 +90,9 @@ def _row(
         errors, compared = _relative_errors([y, weights_only, activations_only, sums_only.astype(y.dtype)], exact)
     bits = sum(matrix.format.stored_bits(matrix.shape) for matrix in matrices)
     return {
-        "format": layer.experts._format_name(),
+        "format": layer.experts.format_name,
         "arch": chosen.arch,
-        "recipe": describe(recipes, layer._planner.formats, brief=True),
+        "recipe": describe(recipes, layer.planner.formats, brief=True),
         "bits_per_weight": bits / sum(math.prod(matrix.shape) for matrix in matrices),
         **dict(zip(_ERRORS, errors, strict=True)),
         "tokens": len(x),

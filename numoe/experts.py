@@ -4,16 +4,16 @@ from functools import partial
 from typing import Any
 
 from emulate.activations import Activation, resolve_activation
-from emulate.checks import integer
+from emulate.checks import flag, integer
 from emulate.formats import Format, resolve_formats, stored_forms
 from emulate.recipe import Recipe, decodes
 from numoe.arrays import checks
-from numoe.arrays.place import Located, Place
+from numoe.arrays.stored import store
 from numoe.arrays.tensor import BFLOAT16, Tensor, half
 from numoe.engine.backends import check_device, check_tactic
 from numoe.engine.call import Call, check_out
-from numoe.engine.planner import Parts, Planner, check_recipe
-from numoe.quantized import Quantized, check_quantized, check_tokens, quantize, quantize_tensor, take_tokens
+from numoe.engine.planner import Planner, StoredExperts, check_recipe
+from numoe.quantized import Quantized, as_array, check_quantized, check_tokens, halves_of, quantize, take_tokens
 
 Formats = str | Format | tuple[str | Format, str | Format, str | Format]  # One for all, or gate's, up's and down's.
 _FLOATS = [Format(name) for name in ("bf16", "fp16", "fp32")]
@@ -45,22 +45,19 @@ class Experts:
         _check_sizes("gate", count, width, hidden)
         self._up = check_quantized("up", up, (count, width, hidden))
         self._down = check_quantized("down", down, (count, hidden, width))
-        self._device = self._gate._place.device
-        for name, matrix in (("up", self._up), ("down", self._down)):
-            if matrix._place.device != self._device:
-                raise ValueError(f"{name} is on {matrix._place}; it must be on {self._gate._place}, with gate")
-        biases = tuple(
-            check_bias(name, bias, (count, size), self._gate._place)
-            for name, bias, size in (
-                ("gate_bias", gate_bias, width),
-                ("up_bias", up_bias, width),
-                ("down_bias", down_bias, hidden),
-            )
+        place = self._gate.stored.place
+        for name, matrix in (("up", self._up.stored), ("down", self._down.stored)):
+            if matrix.place.device != place.device:
+                raise ValueError(f"{name} is on {matrix.place}; it must be on {place}, with gate")
+        biases = (
+            checks.check_bias("gate_bias", gate_bias, (count, width), place),
+            checks.check_bias("up_bias", up_bias, (count, width), place),
+            checks.check_bias("down_bias", down_bias, (count, hidden), place),
         )
-        self._activation, self._row_shape = activation, ("T", hidden)
-        self._parts = Parts((self._gate, self._up, self._down), resolve_activation(activation), biases, recipe)
-        self._planner = Planner(self._parts)
-        self._plan = self._planner.plan
+        matrices = self._gate.stored, self._up.stored, self._down.stored
+        self._activation, self.token_shape = activation, ("T", hidden)
+        self.stored = StoredExperts(matrices, resolve_activation(activation), biases, recipe)
+        self.planner = Planner(self.stored)
 
     @classmethod
     def from_dense(
@@ -80,14 +77,14 @@ class Experts:
     ) -> "Experts":
         """Quantises three float arrays. Arrays that have their format's type already are used as they are."""
         formats = resolve_formats(format)
-        first = checks.check_floats("gate", gate, ("E", "I", "H"))
-        count, width, hidden = first[1].shape
+        place, first = checks.check_array("gate", gate, checks.ANY_FLOATS, ("E", "I", "H"))
+        count, width, hidden = first.shape
         _check_sizes("gate", count, width, hidden)
-        second = checks.check_floats("up", up, (count, width, hidden), first[0])
-        third = checks.check_floats("down", down, (count, hidden, width), first[0])
+        checks.check_array("up", up, checks.ANY_FLOATS, (count, width, hidden), place)
+        checks.check_array("down", down, checks.ANY_FLOATS, (count, hidden, width), place)
         matrices = [
-            quantize_tensor(*located, wanted, backend, arch)
-            for located, wanted in zip((first, second, third), formats, strict=True)
+            quantize(store(name, array), wanted, backend=backend, arch=arch)
+            for name, array, wanted in zip(("gate", "up", "down"), (gate, up, down), formats, strict=True)
         ]
         biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
         return cls(*matrices, activation=activation, recipe=recipe, **biases)
@@ -111,22 +108,23 @@ class Experts:
 
         With `format`, float arrays are quantised, and scale blocks start anew in each half.
         """
+        order = (0, 1) if flag("gate_first", gate_first) else (1, 0)
+        views = [partial(half, index=index) for index in order]
         quantizing = format is not None and not isinstance(gate_up, Quantized)
         if quantizing:
-            place, fused = checks.check_floats("gate_up", gate_up, ("E", "2I", "H"))
+            place, fused = checks.check_array("gate_up", gate_up, checks.ANY_FLOATS, ("E", "2I", "H"))
             count, rows, hidden = fused.shape
         else:
             gate_up = check_quantized("gate_up", gate_up, ("E", "2I", "H"), fused=True)
-            place, (count, rows, hidden) = gate_up._place, gate_up.shape
+            place, (count, rows, hidden) = gate_up.stored.place, gate_up.shape
         if rows % 2:
             raise ValueError(f"gate_up has {rows} rows per expert; it must have an even number, 2I")
         _check_sizes("gate_up", count, rows // 2, hidden)
-        order = (0, 1) if gate_first else (1, 0)
         options = {"activation": activation, "down_bias": down_bias, "recipe": recipe}
-        if bias := check_bias("gate_up_bias", gate_up_bias, (count, rows), place):
-            options["gate_bias"], options["up_bias"] = (bias[0].wrap(half(bias[1], index)) for index in order)
+        if bias := checks.check_bias("gate_up_bias", gate_up_bias, (count, rows), place):
+            options["gate_bias"], options["up_bias"] = map(bias.viewed, views)
         if quantizing:
-            gate, up = (place.wrap(half(fused, index)) for index in order)
+            gate, up = map(store("gate_up", gate_up).viewed, views)
             assert format is not None
             return cls.from_dense(gate, up, down, format=format, backend=backend, arch=arch, **options)
         if format is not None:
@@ -134,10 +132,10 @@ class Experts:
             _check_format("gate_up", gate_up, gate_format)
             _check_format("gate_up", gate_up, up_format)
             if not isinstance(down, Quantized):
-                located = checks.check_floats("down", down, (count, hidden, rows // 2), place)
-                down = quantize_tensor(*located, down_format, backend, arch)
+                checks.check_array("down", down, checks.ANY_FLOATS, (count, hidden, rows // 2), place)
+                down = quantize(store("down", down), down_format, backend=backend, arch=arch)
             _check_format("down", down, down_format)
-        halves = gate_up._halves("gate_up")
+        halves = halves_of("gate_up", gate_up)
         return cls(halves[order[0]], halves[order[1]], down, **options)
 
     @property
@@ -153,24 +151,28 @@ class Experts:
         return self._down
 
     @property
+    def matrices(self) -> tuple[Quantized, Quantized, Quantized]:
+        return self._gate, self._up, self._down
+
+    @property
     def activation(self) -> Activation:
         return self._activation
 
     @property
     def recipe(self) -> Recipe | None:
-        return self._parts.recipe
+        return self.stored.recipe
 
     @property
     def gate_bias(self) -> Any:
-        return as_array(self._parts.biases[0])
+        return as_array(self.stored.biases[0])
 
     @property
     def up_bias(self) -> Any:
-        return as_array(self._parts.biases[1])
+        return as_array(self.stored.biases[1])
 
     @property
     def down_bias(self) -> Any:
-        return as_array(self._parts.biases[2])
+        return as_array(self.stored.biases[2])
 
     def warmup(
         self,
@@ -184,42 +186,48 @@ class Experts:
         """Uploads the weights and compiles every kernel that `fused_experts` needs for up to `max_tokens` tokens."""
         max_tokens = integer("max_tokens", max_tokens, 0)
         check_device(device)
-        plan = self._plan(backend, arch, recipe, device)
+        plan = self.planner.plan(backend, arch, recipe, device)
         plan.backend.warmup(None, plan.weights, plan.recipes, max_tokens)
 
-    def _in_format(self, format: Formats, backend: str, arch: str | None) -> "Experts":
+    def refresh(self) -> None:
+        """As `Quantized.refresh`, for the matrices and the biases."""
+        for source in self.planner.sources:
+            source.announced_writes += 1
+
+    def in_format(self, format: Formats, *, backend: str = "auto", arch: str | None = None) -> "Experts":
         """The same experts with their values quantised anew. A matrix that has its format already is kept."""
         matrices = [
             old
             if old.format == new
             else quantize(old.data if old.format in _FLOATS else old.dequantize(), new, backend=backend, arch=arch)
-            for old, new in zip(self._parts.matrices, resolve_formats(format), strict=True)
+            for old, new in zip(self.matrices, resolve_formats(format), strict=True)
         ]
-        return Experts(
-            *matrices, activation=self._parts.activation, recipe=self._recipe_for(matrices), **self._biases()
-        )
+        return Experts(*matrices, activation=self._activation, recipe=self._recipe_for(matrices), **self.biases)
 
     def _recipe_for(self, matrices: list[Quantized]) -> Recipe | None:
         """A recipe is written for its formats. Only "quantise no activations" carries over, where weights decode."""
         recipe = self.recipe
-        changed = [new.format for old, new in zip(self._parts.matrices, matrices, strict=True) if new is not old]
+        changed = [new.format for old, new in zip(self.matrices, matrices, strict=True) if new is not old]
         if recipe is None or not changed:
             return recipe
         return recipe if recipe.activations and all(decodes(recipe.activations, new) for new in changed) else None
 
-    def _format_name(self) -> str:
-        names = [str(matrix.format) for matrix in self._parts.matrices]
+    @property
+    def format_name(self) -> str:
+        names = [str(matrix.format) for matrix in self.matrices]
         return names[0] if len(set(names)) == 1 else f"({', '.join(names)})"
 
-    def _biases(self) -> dict[str, Any]:
+    @property
+    def biases(self) -> dict[str, Any]:
+        """As keywords for other `Experts`."""
         return {"gate_bias": self.gate_bias, "up_bias": self.up_bias, "down_bias": self.down_bias}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Experts, activation=self._activation, recipe=self.recipe, **self._biases()), self._parts.matrices
+        return partial(Experts, activation=self._activation, recipe=self.recipe, **self.biases), self.matrices
 
     def __repr__(self) -> str:
         count, width, hidden = self._gate.shape
-        return f"<Experts {self._format_name()} E={count} H={hidden} I={width} on {self._gate._place}>"
+        return f"<Experts {self.format_name} E={count} H={hidden} I={width} on {self.stored.place}>"
 
 
 def fused_experts(
@@ -239,7 +247,7 @@ def fused_experts(
     A slot whose id is no expert's adds nothing. The result has x's dtype, or is bfloat16 if x is a `Quantized`.
     """
     checks.check_instance("experts", experts, Experts)
-    home, rows, tokens = check_tokens("x", x, experts._row_shape)
+    home, rows, tokens = check_tokens("x", x, experts.token_shape)
     _, ids_tensor = checks.check_array("ids", ids, checks.INTEGERS, (tokens, "k"), home)
     checks.check_slots("ids", ids_tensor.shape)
     _, weights_tensor = checks.check_floats("weights", weights, ids_tensor.shape, home)
@@ -248,8 +256,8 @@ def fused_experts(
     if tactic is not None:
         check_tactic(tactic)
 
-    chosen, recipes, resident = experts._plan(backend, arch, recipe, home.device)
-    call = Call(home, chosen)
+    plan = experts.planner.plan(backend, arch, recipe, home.device)
+    call, recipes = Call(home, plan.backend), plan.recipes
     if not isinstance(rows, Tensor) and recipes.gate.activations != recipes.up.activations:
         raise ValueError(
             f"x is quantised, but gate takes tokens in {recipes.gate.activations} and up in {recipes.up.activations}; "
@@ -259,20 +267,8 @@ def fused_experts(
     output = call.output(shape, dtype, target)
     if not call.in_place:
         ids_tensor, weights_tensor = call.take(ids_tensor), call.take(weights_tensor)
-    chosen.fused_experts(call.memory, rows, resident, ids_tensor, weights_tensor, recipes, tactic, output)
+    plan.backend.fused_experts(call.memory, rows, plan.weights, ids_tensor, weights_tensor, recipes, tactic, output)
     return call.finish(output, target, out)
-
-
-def check_bias(name: str, bias: Any, shape: tuple[int, ...], beside: Place) -> Located | None:
-    """An optional array that is kept as float32."""
-    if bias is None:
-        return None
-    place, tensor = checks.check_float32(name, bias, shape, beside)
-    return place, place.keep(tensor)
-
-
-def as_array(located: Located | None) -> Any:
-    return None if located is None else located[0].wrap(located[1])
 
 
 def _check_format(name: str, matrix: Quantized, wanted: Format) -> None:

@@ -1,7 +1,7 @@
 """Tensors in a number format."""
 
 import math
-from functools import cached_property, partial
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from emulate.formats import Format, quantizers, resolve_format, stored_forms
 from numoe.arrays import checks, locate
 from numoe.arrays.host import host_tensor
-from numoe.arrays.place import Located, Place, kernel_dtype
+from numoe.arrays.place import Place, kernel_dtype
+from numoe.arrays.stored import StoredArray, StoredMatrix, as_dtype, store, store_result
 from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, Encoded, Tensor, half
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
@@ -27,145 +28,144 @@ class Quantized:
     `data` holds the format's elements, or a float's bits as unsigned integers; FP4 goes two to a byte, the even column
     in the low nibble. `scales` has one entry per block, in the layout that checkpoints use, and multiplies; it is None
     for a format without scales. `global_scale` multiplies too: a number, or one per matrix or row, as the format says.
+    `zero_points` has one code for each scale, never packed, in a format that has them.
     """
 
-    _place: Place
-    _encoded: Encoded
-    _halved: bool  # Whether this is gate and up together, with more scales because each half has its own.
-    _uploads: dict[Any, Encoded]
+    stored: StoredMatrix
 
     def __init__(
-        self, data: Any, scales: Any, format: str | Format, *, role: str = "weight", global_scale: Any = None
+        self,
+        data: Any,
+        scales: Any,
+        format: str | Format,
+        *,
+        role: str = "weight",
+        global_scale: Any = None,
+        zero_points: Any = None,
     ) -> None:
         format = resolve_format(format, role)
-        if format.zero_point:
-            raise ValueError(f"the format {format} has zero points, which a Quantized cannot hold")
-        place, codes = _check_data(data, format)
-        shape, factors = format.tensor_shape(codes.shape), None
+        codes = _check_data(data, format)
+        place, shape, factors = codes.place, format.tensor_shape(codes.shape), None
         if format.block is not None:
-            format, factors = _check_scales(
-                scales, stored_forms(format) if role == "weight" else [format], shape, place
-            )
+            forms = stored_forms(format) if role == "weight" else [format]
+            format, factors = _check_scales(scales, forms, shape, place)
         elif scales is not None:
             raise ValueError(f"scales were given, but the format {format} has none; they must be None")
         outer = _check_global_scale(global_scale, format, shape, place)
-        plain = format.scale_shape(shape), format.global_scale_shape(shape)
-        self._set(
-            place, Encoded(codes, factors, format, outer), (factors and factors.shape, outer and outer.shape) != plain
-        )
-
-    def _set(self, place: Place, encoded: Encoded, halved: bool = False) -> None:
-        self._place, self._encoded, self._halved, self._uploads = place, encoded, halved, {}
-
-    @classmethod
-    def _of(cls, place: Place, encoded: Encoded) -> "Quantized":
-        quantized = cls.__new__(cls)
-        quantized._set(place, encoded)
-        return quantized
-
-    @classmethod
-    def _from_backend(cls, call: Call, encoded: Encoded) -> "Quantized":
-        return cls._of(call.home, encoded.map(call.bring_home))
+        self.stored = StoredMatrix(codes, factors, format, outer, _check_zero_points(zero_points, format, factors))
 
     @property
     def format(self) -> Format:
-        return self._encoded.format
+        return self.stored.format
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._encoded.shape
+        return self.stored.shape
 
-    @cached_property
+    @property
     def data(self) -> Any:
-        return self._place.wrap(self._encoded.data)
+        return self.stored.data.array()
 
-    @cached_property
+    @property
     def scales(self) -> Any:
-        return None if self._encoded.scales is None else self._place.wrap(self._encoded.scales)
+        return as_array(self.stored.scales)
 
-    @cached_property
+    @property
     def global_scale(self) -> Any:
-        return None if self._encoded.global_scale is None else self._place.wrap(self._encoded.global_scale)
+        return as_array(self.stored.global_scale)
+
+    @property
+    def zero_points(self) -> Any:
+        return as_array(self.stored.zero_points)
 
     def dequantize(self) -> Any:
         """The values as float32, in an array of `data`'s kind. They are computed on the host."""
-        parts = [quantizers.dequantize(part._on_host()) for part in (self._halves("data") if self._halved else [self])]
-        return as_array_in(self._place, np.concatenate(parts, axis=1) if self._halved else parts[0])
+        parts = halves_of("data", self) if _has_scales_by_half(self.stored) else [self]
+        values = [quantizers.dequantize(on_host(part)) for part in parts]
+        return as_array_in(self.stored.place, np.concatenate(values, axis=1) if len(values) > 1 else values[0])
 
-    def _on_host(self) -> quantizers.Encoded:
-        return as_arrays(self._encoded.map(lambda tensor: host_tensor(self._place.read(tensor))))
-
-    def _as_weights(self, backend: Backend) -> Encoded:
-        """The tensor where the backend computes. A copy on a GPU is made once; one from a GPU, anew each time."""
-        if self.format.gguf:
-            return self._repacked(backend)
-        if (key := (backend.name, backend.arch, backend.device)) in self._uploads:
-            return self._uploads[key]
-        call = Call(self._place, backend)
-        plain = call.take_encoded(self._encoded)
-        encoded = backend.arrange(call.memory, plain)
-        if encoded is not plain or (self._place.device is None and backend.device is not None):
-            self._uploads[key] = encoded
-        return encoded
-
-    def _repacked(self, backend: Backend) -> Encoded:
-        """Only the repacked copy goes to a GPU. It is made once."""
-        if repacked := self._uploads.get((backend.name, backend.device)):
-            return repacked
-        on_host = self._encoded.map(lambda tensor: host_tensor(self._place.read(tensor)))
-        repacked = backend.repack(Call(self._place, backend).memory, on_host)
-        if repacked is not on_host:
-            self._uploads[backend.name, backend.device] = repacked
-        return repacked
-
-    def _halves(self, name: str) -> tuple["Quantized", "Quantized"]:
-        """Views of the first and the second half of each expert's rows."""
-        data, scales, format, global_scale = self._encoded
-        rows = self.shape[1] // 2
-        if format.block and rows % format.block[0] and scales and scales.shape == format.scale_shape(self.shape):
-            raise ValueError(
-                f"{name} has a scale block that straddles gate and up: each has {rows} rows, and a block of {format} "
-                f"has {format.block[0]}; quantise the halves apart and pass them to Experts(gate, up, down)"
-            )
-
-        def part(index: int) -> Quantized:
-            outer = global_scale
-            if outer and len(outer.shape) == 2:
-                outer = half(outer, index)
-                if format.global_scale == "matrix":
-                    outer = outer._replace(shape=outer.shape[:1], strides=outer.strides[:1])
-            return self._of(self._place, Encoded(half(data, index), scales and half(scales, index), format, outer))
-
-        return part(0), part(1)
+    def refresh(self) -> None:
+        """Announces a write that the array's library does not count, such as one through `.data` or to a CuPy array."""
+        for source in self.stored.sources:
+            source.announced_writes += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must not inherit addresses. FP8 goes as bytes, since pickle cannot restore torch's FP8 tensors.
-        data, scales = (t and self._place.wrap(t._replace(dtype=kernel_dtype(t.dtype))) for t in self._encoded[:2])
-        return partial(Quantized, global_scale=self.global_scale), (data, scales, self.format)
+        def plain(array: StoredArray | None) -> Any:
+            if array is None:
+                return None
+            tensor = array.read(array.place)
+            return array.place.wrap(tensor._replace(dtype=kernel_dtype(tensor.dtype)))
+
+        stored = self.stored
+        rebuild = partial(Quantized, global_scale=plain(stored.global_scale), zero_points=plain(stored.zero_points))
+        return rebuild, (plain(stored.data), plain(stored.scales), self.format)
 
     def __repr__(self) -> str:
-        return f"<Quantized {self.format} {checks.show(self.shape)} on {self._place}>"
+        return f"<Quantized {self.format} {checks.show(self.shape)} on {self.stored.place}>"
 
 
 def quantize(
     x: Any, format: str | Format, *, role: str = "weight", backend: str = "auto", arch: str | None = None
 ) -> Quantized:
     """Quantises a [rows, columns] or [E, rows, columns] array. One that has the format's type already is wrapped."""
-    place, tensor = checks.check_floats("x", x, None)
+    place, tensor = checks.check_array("x", x, checks.ANY_FLOATS, None)
     _check_rank("x", tensor.shape)
-    return quantize_tensor(place, tensor, resolve_format(format, role), backend, arch)
+    wanted = resolve_format(format, role)
 
-
-def quantize_tensor(place: Place, tensor: Tensor, format: Format, backend: str, arch: str | None) -> Quantized:
     def refusal(candidate: Backend) -> str | None:
         if candidate.name != "emulate" and tensor.shape[-1] % checks.SIZE_MULTIPLE:
             return f"there are {tensor.shape[-1]} columns, and kernels need a multiple of {checks.SIZE_MULTIPLE}"
-        return candidate.quantize_refusal(format)
+        return candidate.quantize_refusal(wanted)
 
     call = Call(place, choose_backend(backend, arch, place.device, refusal))
-    if format.block is None and tensor.dtype == format.dtype:
-        return Quantized._of(place, Encoded(place.keep(tensor), None, format))
-    return Quantized._from_backend(call, call.backend.quantize(call.memory, call.take_rows(tensor), format))
+    if wanted.block is None and wanted.global_scale is None and tensor.dtype == wanted.dtype:
+        return quantized_of(StoredMatrix(store("x", x), None, wanted))
+    rows = call.take_rows(checks.check_floats("x", x, None)[1])
+    return quantized_result(call, call.backend.quantize(call.memory, rows, wanted))
+
+
+def quantized_of(stored: StoredMatrix) -> Quantized:
+    quantized = Quantized.__new__(Quantized)
+    quantized.stored = stored
+    return quantized
+
+
+def quantized_result(call: Call, encoded: Encoded) -> Quantized:
+    """A backend's result, in arrays of the caller's kind."""
+    parts = encoded.map(lambda tensor: store_result("a Quantized's array", call.home, call.bring_home(tensor)))
+    return quantized_of(StoredMatrix(*parts))  # type: ignore[arg-type]
+
+
+def on_host(quantized: Quantized) -> quantizers.Encoded:
+    """As the emulator takes it."""
+    return as_arrays(quantized.stored.on_host())
+
+
+def halves_of(name: str, fused: Quantized) -> tuple[Quantized, Quantized]:
+    """Views of the first and the second half of each expert's rows."""
+    stored, format, rows = fused.stored, fused.format, fused.shape[1] // 2
+    if (
+        format.block
+        and rows % format.block[0]
+        and stored.scales
+        and stored.scales.shape == format.scale_shape(fused.shape)
+    ):
+        raise ValueError(
+            f"{name} has a scale block that straddles gate and up: each has {rows} rows, and a block of {format} "
+            f"has {format.block[0]}; quantise the halves apart and pass them to Experts(gate, up, down)"
+        )
+
+    def part(index: int) -> Quantized:
+        view, outer = partial(half, index=index), stored.global_scale
+        if outer and len(outer.shape) == 2:
+            outer = outer.viewed(view)
+            if format.global_scale == "matrix":
+                outer = outer.viewed(partial(_first_axes, count=1))
+        scales, zero_points = (array and array.viewed(view) for array in (stored.scales, stored.zero_points))
+        return quantized_of(StoredMatrix(stored.data.viewed(view), scales, format, outer, zero_points))
+
+    return part(0), part(1)
 
 
 def check_quantized(name: str, value: Any, shape: checks.Shape, *, fused: bool = False) -> Quantized:
@@ -175,9 +175,9 @@ def check_quantized(name: str, value: Any, shape: checks.Shape, *, fused: bool =
         if tensor.dtype not in _PLAIN_FORMATS:
             raise TypeError(f"{name} is an array of {tensor.dtype}; it must be a Quantized, or bfloat16 or float16")
         checks.check_shape(name, tensor.shape, shape)
-        return Quantized(value, None, _PLAIN_FORMATS[tensor.dtype])
+        return Quantized(store(name, value), None, _PLAIN_FORMATS[tensor.dtype])
     checks.check_shape(name, value.shape, shape)
-    if value._halved and not fused:
+    if not fused and _has_scales_by_half(value.stored):
         raise ValueError(f"{name} has the scales of a fused gate and up; only Experts.from_fused takes those")
     return value
 
@@ -186,7 +186,7 @@ def check_tokens(name: str, x: Any, shape: checks.Shape) -> tuple[Place, Tensor 
     """Rows that may be quantised already: where they live, what they are, and how many."""
     if isinstance(x, Quantized):
         checks.check_shape(name, x.shape, shape)
-        return x._place, x._encoded, x.shape[0]
+        return x.stored.place, x.stored.in_place(), x.shape[0]
     place, tensor = checks.check_array(name, x, checks.FLOATS, shape)
     return place, tensor, tensor.shape[0]
 
@@ -202,42 +202,55 @@ def take_tokens(call: Call, name: str, x: Tensor | Encoded, format: Format) -> T
     return call.take_encoded(x)
 
 
+def as_array(stored: StoredArray | None) -> Any:
+    return None if stored is None else stored.array()
+
+
 def as_array_in(place: Place, values: np.ndarray) -> Any:
     """Host values as an array of a place's kind."""
     return place.wrap(host_tensor(values) if place.device is None else place.copy_of(values))
 
 
-def _check_data(data: Any, format: Format) -> Located:
+def _has_scales_by_half(stored: StoredMatrix) -> bool:
+    """Whether this is gate and up together, with more scales because each half has its own."""
+    shapes = tuple(array and array.shape for array in (stored.scales, stored.global_scale))
+    return shapes != (stored.format.scale_shape(stored.shape), stored.format.global_scale_shape(stored.shape))
+
+
+def _check_data(data: Any, format: Format) -> StoredArray:
     is_fp4 = isinstance(data, np.ndarray) and data.dtype == ml_dtypes.float4_e2m1fn
     if is_fp4 and format.packed and data.dtype == format.element_type.dtype:  # No other dtype says "not yet packed".
         _check_rank("data", data.shape)
         format.data_shape(data.shape)
         data = quantizers.pack(data)
     if format.element_type.is_integer:  # Unsigned ones usually have a zero point, which would be misread as a sign.
-        place, codes = checks.check_array("data", data, {format.dtype: None}, None)
+        checks.check_array("data", data, {format.dtype: None}, None)
+        codes = store("data", data)
     else:
-        place, codes = _check_codes("data", data, format.dtype)
+        codes = _check_codes("data", data, format.dtype)
     _check_rank("data", codes.shape)
-    return place, place.keep(codes)
+    return codes
 
 
-def _check_scales(scales: Any, formats: list[Format], shape: tuple[int, ...], beside: Place) -> tuple[Format, Tensor]:
+def _check_scales(
+    scales: Any, formats: list[Format], shape: tuple[int, ...], beside: Place
+) -> tuple[Format, StoredArray]:
     """The first of the formats that the scales fit, and the scales."""
     dtype = formats[0].scale_dtype
     if dtype == FLOAT32:
-        place, factors = checks.check_float32("scales", scales, None, beside)
+        factors = checks.check_stored("scales", scales, None, beside).read_as(FLOAT32)
     else:
-        place, factors = _check_codes("scales", scales, dtype, beside)
+        factors = _check_codes("scales", scales, dtype, beside)
     for format in formats:
         if factors.shape in (format.scale_shape(shape), _halved_scale_shape(format, shape)):
-            return format, place.keep(factors)
+            return format, factors
     needed = " or ".join(dict.fromkeys(checks.show(format.scale_shape(shape) or ()) for format in formats))
     per_byte = formats[0].codes_per_byte
     packing = f", since data holds {shape[-1]} columns, {per_byte} to a byte" if per_byte > 1 else ""
     raise ValueError(f"scales has shape {checks.show(factors.shape)}; it must be {needed}{packing}")
 
 
-def _check_global_scale(value: Any, format: Format, shape: tuple[int, ...], beside: Place) -> Tensor | None:
+def _check_global_scale(value: Any, format: Format, shape: tuple[int, ...], beside: Place) -> StoredArray | None:
     needed = format.global_scale_shape(shape)
     if needed is None:
         if value is not None:
@@ -246,30 +259,43 @@ def _check_global_scale(value: Any, format: Format, shape: tuple[int, ...], besi
     wanted = f"a number or have shape {checks.show(needed)}, one for each {format.global_scale}"
     if value is None:
         raise ValueError(f"the format {format} needs global_scale; it must be {wanted}")
-    if isinstance(value, Real | np.generic):
-        return beside.copy_of(np.full(needed, value, FLOAT32))
-    place, tensor = checks.check_float32("global_scale", value, None, beside)
-    tensor, rank = place.keep(tensor), len(needed)
-    if math.prod(tensor.shape) == 1:
-        return tensor._replace(shape=needed, strides=(0,) * rank)
-    if tensor.shape[:rank] == needed and math.prod(tensor.shape[rank:]) == 1:
-        return tensor._replace(shape=needed, strides=tensor.strides[:rank])
-    if rank == 1 and tensor.shape == (*needed, 2) and _halved_scale_shape(format, shape):  # Gate's and up's.
-        return tensor
-    raise ValueError(f"global_scale has shape {checks.show(tensor.shape)}; it must be {wanted}")
+    if isinstance(value, Real | np.generic) and not isinstance(value, bool | np.bool_):
+        return store_result("global_scale", beside, beside.copy_of(np.full(needed, value, FLOAT32)))
+    stored, rank = checks.check_stored("global_scale", value, None, beside).read_as(FLOAT32), len(needed)
+    if math.prod(stored.shape) == 1:
+        return stored.viewed(lambda tensor: tensor._replace(shape=needed, strides=(0,) * rank))
+    if stored.shape[:rank] == needed and math.prod(stored.shape[rank:]) == 1:
+        return stored.viewed(partial(_first_axes, count=rank))
+    if rank == 1 and stored.shape == (*needed, 2) and _halved_scale_shape(format, shape):  # Gate's and up's.
+        return stored
+    raise ValueError(f"global_scale has shape {checks.show(stored.shape)}; it must be {wanted}")
 
 
-def _check_codes(name: str, array: Any, dtype: Any, beside: Place | None = None) -> Located:
+def _check_zero_points(value: Any, format: Format, scales: StoredArray | None) -> StoredArray | None:
+    if scales is None or not format.zero_point:
+        if value is not None:
+            raise ValueError(f"zero_points were given, but the format {format} has none; they must be None")
+        return None
+    if value is None:
+        raise ValueError(f"the format {format} needs zero_points; they must have shape {checks.show(scales.shape)}")
+    checks.check_array("zero_points", value, {format.element_type.dtype: None}, scales.shape, scales.place)
+    return store("zero_points", value)
+
+
+def _check_codes(name: str, array: Any, dtype: Any, beside: Place | None = None) -> StoredArray:
     """An array of a type, or of its bits."""
-    place, tensor = checks.check_array(
-        name, array, dict.fromkeys([dtype, np.dtype(f"u{dtype.itemsize}")]), None, beside
-    )
-    return place, tensor._replace(dtype=dtype)
+    checks.check_array(name, array, dict.fromkeys([dtype, np.dtype(f"u{dtype.itemsize}")]), None, beside)
+    stored = store(name, array)
+    return stored if stored.dtype == dtype else stored.viewed(as_dtype(dtype))
 
 
 def _check_rank(name: str, shape: tuple[int, ...]) -> None:
     if len(shape) not in (2, 3):
         raise ValueError(f"{name} has shape {checks.show(shape)}; it must be [rows, columns] or [E, rows, columns]")
+
+
+def _first_axes(tensor: Tensor, count: int) -> Tensor:
+    return tensor._replace(shape=tensor.shape[:count], strides=tensor.strides[:count])
 
 
 def _halved_scale_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -13,12 +13,11 @@ from numoe.arrays import checks
 from numoe.arrays.place import Place
 from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor, may_overlap
 from numoe.engine.backends import check_tactic, choose_backend
-from numoe.engine.call import Call, check_out
-from numoe.engine.planner import choose_for_weights, resident
-from numoe.engine.protocol import EXPERT_BIASES, Backend
+from numoe.engine.call import Call, check_out, memory_of
+from numoe.engine.planner import choose_for_weights, weights_for
+from numoe.engine.protocol import Backend
 from numoe.engine.routing import RoutingFunction, call_routing, check_routing
-from numoe.experts import check_bias
-from numoe.quantized import Quantized, check_quantized, check_tokens, take_tokens
+from numoe.quantized import Quantized, check_quantized, check_tokens, quantized_result, take_tokens
 
 
 def route(
@@ -72,7 +71,7 @@ def gather(
     rows = take_tokens(call, "x", rows, wanted)
     offsets, sources, positions = call.backend.sort(call.memory, call.take(slots), num_experts)
     gathered = call.backend.gather(call.memory, rows, sources, wanted)
-    return Quantized._from_backend(call, gathered), call.give(offsets), call.give(positions)
+    return quantized_result(call, gathered), call.give(offsets), call.give(positions)
 
 
 def grouped_gemm(
@@ -99,19 +98,19 @@ def grouped_gemm(
     home, rows, row_count = check_tokens("a", a, ("rows", depth))
     checks.check_slots("a", (row_count, 1))
     edges = _check_offsets(offsets, count, row_count, home)
-    addend = check_bias("bias", bias, (count, columns), b._place)
+    addend = checks.check_bias("bias", bias, (count, columns), b.stored.place)
     if tactic is not None:
         check_tactic(tactic)
 
-    chosen = choose_for_weights("b", [(b, "silu", recipe)], [EXPERT_BIASES] * bool(addend), backend, arch, home.device)
+    chosen = choose_for_weights("b", [(b.stored, "silu", recipe)], backend, arch, home.device)
     recipe = resolve_recipe(recipe, b.format, chosen.arch)
     call, format = Call(home, chosen), recipe.activations
     rows = take_tokens(call, "a", rows, format)
     if isinstance(rows, Tensor):
-        as_it_is = format.block is None and rows.dtype == format.dtype
+        as_it_is = format.block is None and format.global_scale is None and rows.dtype == format.dtype
         rows = Encoded(rows, None, format) if as_it_is else chosen.quantize(call.memory, rows, format)
-    arguments = rows, b._as_weights(chosen), call.take(edges), recipe, tactic
-    return call.give(chosen.grouped_gemm(call.memory, *arguments, *([resident(addend, chosen)] if addend else [])))
+    matrices, biases = weights_for(b.stored, chosen), addend and addend.read(memory_of(addend.place, chosen), rows=True)
+    return call.give(chosen.grouped_gemm(call.memory, rows, matrices, call.take(edges), recipe, tactic, biases))
 
 
 def activate(
@@ -137,7 +136,7 @@ def activate(
 
     call = Call(home, choose_backend(backend, arch, home.device, refusal))
     hidden = call.backend.activate(call.memory, call.take_rows(gates), call.take_rows(ups), resolved, wanted)
-    return Quantized._from_backend(call, hidden)
+    return quantized_result(call, hidden)
 
 
 def scatter(

@@ -11,7 +11,7 @@ from numoe.engine.call import Call
 from numoe.engine.planner import Plan
 from numoe.engine.protocol import ExpertWeights, Router, Shared
 from numoe.engine.routing import RoutingFunction, route_tokens
-from numoe.quantized import Quantized, as_array_in
+from numoe.quantized import as_array_in, quantized_result
 
 _SIGMOID = Routing(top_k=1, scoring="sigmoid", renormalize=False)
 
@@ -35,7 +35,7 @@ def trace_stages(
     slots[positions < 0] = 0
     results = {"logits": logits, "ids": ids, "weights": weights, **stages}
     given = {
-        name: Quantized._from_backend(call, result) if isinstance(result, Encoded) else call.give(result)
+        name: quantized_result(call, result) if isinstance(result, Encoded) else call.give(result)
         for name, result in results.items()
     }
     return given | {"slots": as_array_in(call.home, slots), "output": call.give(output)}
@@ -62,9 +62,8 @@ def _expert_stages(
     offsets, sources, positions = backend.sort(memory, ids, experts.gate.shape[0])
 
     def multiply(rows: Encoded, name: str) -> Tensor:
-        bias = getattr(experts, f"{name}_bias")
         arguments = rows, getattr(experts, name), offsets, getattr(recipes, name), tactic
-        return backend.grouped_gemm(memory, *arguments, *([bias] if bias else []))
+        return backend.grouped_gemm(memory, *arguments, getattr(experts, f"{name}_bias"))
 
     rows = up_rows = backend.gather(memory, tokens, sources, recipes.gate.activations)
     if recipes.up.activations != rows.format:

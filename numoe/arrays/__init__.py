@@ -14,6 +14,7 @@ _LIBRARIES = {
     ("torch", "Tensor"): "numoe.arrays.torch_tensors",
     ("cupy", "ndarray"): "numoe.arrays.cupy_arrays",
     ("numba", "DeviceNDArrayBase"): "numoe.arrays.numba_arrays",
+    ("numoe", "StoredArray"): "numoe.arrays.stored",
 }
 _locators: dict[type, Callable[[str, Any], Located]] = {}
 

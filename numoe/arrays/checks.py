@@ -9,6 +9,7 @@ import numpy as np
 from emulate.routing import MAX_EXPERTS, MAX_TOP_K
 from numoe.arrays import locate
 from numoe.arrays.place import Located, Place
+from numoe.arrays.stored import StoredArray, store
 from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 
 MAX_SLOTS = 2**31 - 1
@@ -45,6 +46,18 @@ def check_float32(name: str, array: Any, shape: Shape | None, beside: Place | No
     """`check_array` for scales and biases, which backends take only as float32."""
     located = place, tensor = check_array(name, array, ANY_FLOATS, shape, beside)
     return located if tensor.dtype == FLOAT32 else (place, place.convert(tensor, FLOAT32))
+
+
+def check_stored(name: str, array: Any, shape: Shape | None, beside: Place | None = None) -> StoredArray:
+    """`check_floats` for an array that later calls read again."""
+    _, tensor = check_array(name, array, ANY_FLOATS, shape, beside)
+    stored = store(name, array)
+    return stored.read_as(FLOAT32) if tensor.dtype == FLOAT64 else stored
+
+
+def check_bias(name: str, bias: Any, shape: Shape, beside: Place) -> StoredArray | None:
+    """An optional array that later calls read as float32."""
+    return None if bias is None else check_stored(name, bias, shape, beside).read_as(FLOAT32)
 
 
 def check_float_dtype(name: str, dtype: Any) -> np.dtype:

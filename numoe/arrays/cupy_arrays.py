@@ -37,6 +37,10 @@ class CuPyGpu(Place):
     def stream(self) -> int:
         return cupy.cuda.get_current_stream(self.device).ptr
 
+    def is_capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream(self.device)
+        return bool(stream.ptr) and stream.is_capturing()
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         with self._made_current:
             block = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
@@ -59,11 +63,11 @@ class CuPyGpu(Place):
         with self._made_current:
             cupy.copyto(self.wrap(integers), cupy.asarray(np.ascontiguousarray(values).view(integers.dtype)))
 
-    def convert(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
-        converted = self.empty(tensor.shape, dtype)  # Unlike `astype`'s memory, this outlives a captured graph.
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        if target.dtype == source.dtype:
+            target, source = as_integers(target), as_integers(source)
         with self._made_current:
-            cupy.copyto(self.wrap(converted), self.wrap(tensor), casting="unsafe")
-        return converted
+            cupy.copyto(self.wrap(target), self.wrap(source), casting="unsafe")
 
 
 _gpu = cache(CuPyGpu)

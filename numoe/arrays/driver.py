@@ -21,6 +21,9 @@ class DriverGpu(Place):
     def stream(self) -> int:
         return self._stream if isinstance(self._stream, int) else int(self._stream.__cuda_stream__()[1])
 
+    def synchronize(self) -> None:
+        memory.synchronize(self.device)
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         allocation = memory.allocate(self.device, max(math.prod(shape) * dtype.itemsize, 1), self.stream)
         # The allocation is freed on the stream, so the stream must outlive it; a tuple drops its last item first.

@@ -1,16 +1,16 @@
 """NumPy arrays, and the host memory that every library's CPU arrays share."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from numoe.arrays.place import Located, Place
-from numoe.arrays.tensor import Tensor, dense_strides
+from numoe.arrays import read_only
+from numoe.arrays.place import Located, Place, Probe
+from numoe.arrays.tensor import Tensor, dense_strides, has_dense_rows
 
 _ALLOCATION_ALIGNMENT = 256
-_ROW_ALIGNMENT = 16
-_WIDEST_ROW = 2**30  # Kernels hold the distance between rows in 32 bits.
 
 
 def locate(name: str, array: np.ndarray) -> Located:
@@ -33,11 +33,8 @@ def host_array(tensor: Tensor) -> np.ndarray:
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:
-    """The host tensor, copied unless kernels can read its rows in 16-byte pieces."""
-    *outer, inner = tensor.strides
-    aligned = tensor.address % _ROW_ALIGNMENT == 0 and all(step > 0 and step % _ROW_ALIGNMENT == 0 for step in outer)
-    readable = aligned and inner == tensor.dtype.itemsize and outer[-1] <= _WIDEST_ROW
-    return tensor if readable else HOST.copy_of(host_array(tensor))
+    """The host tensor, copied unless kernels can read its rows."""
+    return tensor if has_dense_rows(tensor) else HOST.copy_of(host_array(tensor))
 
 
 class _Exported:
@@ -45,10 +42,10 @@ class _Exported:
 
     def __init__(self, tensor: Tensor) -> None:
         self.owner = tensor.owner
-        read_only = isinstance(self.owner, np.ndarray) and not self.owner.flags.writeable
+        is_read_only = isinstance(self.owner, np.ndarray) and not self.owner.flags.writeable
         self.__array_interface__ = {
             "version": 3,
-            "data": (tensor.address, read_only),
+            "data": (tensor.address, is_read_only),
             "shape": tensor.shape,
             "strides": tensor.strides,
             "typestr": np.dtype(f"u{tensor.dtype.itemsize}").str,  # The interface has no name for ml_dtypes' types.
@@ -64,7 +61,22 @@ class Host(Place):
         )
 
     def wrap(self, tensor: Tensor) -> Any:
-        return host_array(tensor)
+        # If it can be, a view that NumPy knows as one: only such a view can be made writable again.
+        owner = tensor.owner
+        if (
+            not isinstance(owner, np.ndarray)
+            or 0 in tensor.shape
+            or not (root := read_only.bases_of(owner)[-1]).flags.forc
+        ):
+            return host_array(tensor)
+        memory = np.asarray(root).reshape(-1, order="A").view(np.uint8)
+        view = np.ndarray(tensor.shape, tensor.dtype, memory, tensor.address - root.ctypes.data, tensor.strides)
+        if not owner.flags.writeable:
+            view.flags.writeable = False
+        return view
+
+    def write_probes(self, array: Any, aliases: Iterable[Any]) -> list[Probe]:
+        return [read_only.lock(array, aliases).openings]
 
     def read(self, tensor: Tensor) -> np.ndarray:
         return host_array(tensor)

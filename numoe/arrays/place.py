@@ -1,11 +1,14 @@
 """One array library on one device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from numoe.arrays.tensor import Tensor
+
+Probe = Callable[[], object]  # Gives another value once something about an array has changed.
 
 
 class Place(ABC):
@@ -18,6 +21,13 @@ class Place(ABC):
     def stream(self) -> int:
         """The caller's current CUDA stream."""
         return 0
+
+    def is_capturing(self) -> bool:
+        """Whether work on that stream goes into a CUDA graph."""
+        return False
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for every stream. Only places that take uploads need to."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
@@ -43,6 +53,22 @@ class Place(ABC):
         """The tensor with an owner that holds on to this very memory, for use after the call has returned."""
         return tensor
 
+    def view_of(self, array: Any, tensor: Tensor) -> Any:
+        """`wrap` for a part of an array, such that the library knows them to share memory."""
+        return self.wrap(tensor)
+
+    def address_probes(self, array: Any) -> list[Probe]:
+        """For libraries in which an array can be given other memory."""
+        return []
+
+    def write_probes(self, array: Any, aliases: Iterable[Any]) -> list[Probe]:
+        """For libraries that can tell of writes. While these exist, a write that they would miss may be refused."""
+        return []
+
+    def counts_writes(self, array: Any) -> bool:
+        """Whether `write_probes` sees writes without getting in their way."""
+        return False
+
     def copy_of(self, values: np.ndarray) -> Tensor:
         tensor = self.empty(values.shape, values.dtype)
         self.write(tensor, values)
@@ -50,7 +76,13 @@ class Place(ABC):
 
     def convert(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
         """A copy of the tensor's values in another dtype."""
-        return self.copy_of(self.read(tensor).astype(dtype))
+        converted = self.empty(tensor.shape, dtype)
+        self.assign(converted, tensor)
+        return converted
+
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        """Copies between two tensors of this place, which may differ in dtype and strides."""
+        self.write(target, self.read(source).astype(target.dtype, copy=False))
 
     def __str__(self) -> str:
         return "the host" if self.device is None else f"GPU {self.device}"

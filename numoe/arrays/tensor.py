@@ -16,6 +16,9 @@ FLOAT64 = np.dtype(np.float64)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 
+_ROW_ALIGNMENT = 16
+_WIDEST_ROW = 2**30  # Kernels hold the distance between rows in 32 bits.
+
 
 class Tensor(NamedTuple):
     """A strided array in host or GPU memory."""
@@ -34,6 +37,7 @@ class Encoded(NamedTuple):
     scales: Tensor | None
     format: Format
     global_scale: Tensor | None = None  # float32, one for each matrix or each row. Its strides may be 0.
+    zero_points: Tensor | None = None  # One code for each scale, never packed.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,8 +46,8 @@ class Encoded(NamedTuple):
 
     def map(self, move: Callable[[Tensor], Any]) -> "Encoded":
         """With a function applied to each of its arrays."""
-        data, scales, format, global_scale = self
-        return Encoded(move(data), scales and move(scales), format, global_scale and move(global_scale))
+        data, scales, format, *others = self
+        return Encoded(move(data), scales and move(scales), format, *(part and move(part) for part in others))
 
 
 class Memory(Protocol):
@@ -65,6 +69,13 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
         strides.append(itemsize)
         itemsize *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def has_dense_rows(tensor: Tensor) -> bool:
+    """Whether kernels can read its rows in 16-byte pieces."""
+    *outer, inner = tensor.strides
+    aligned = tensor.address % _ROW_ALIGNMENT == 0 and all(step > 0 and step % _ROW_ALIGNMENT == 0 for step in outer)
+    return aligned and inner == tensor.dtype.itemsize and outer[-1] <= _WIDEST_ROW
 
 
 def as_integers(tensor: Tensor) -> Tensor:

@@ -1,14 +1,18 @@
 """Torch tensors. This is the path of every step of a model, so it avoids torch's slower conveniences."""
 
-from functools import cache, lru_cache
+from collections.abc import Iterable
+from functools import cache, lru_cache, partial
+from operator import getitem
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import ml_dtypes
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from numoe.arrays.host import Host, host_array
-from numoe.arrays.place import Located, Place
+from numoe.arrays.place import Located, Place, Probe
 from numoe.arrays.tensor import Tensor, as_integers, dense_strides
 
 _NAMES = (
@@ -24,6 +28,7 @@ _STRIDED = torch.strided
 _new_tuple = tuple.__new__  # A NamedTuple's own constructor is a Python function.
 # What Inductor's code allocates with: the same caching allocator, without the dispatcher and the argument parser.
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_steps_taken: WeakKeyDictionary[torch.UntypedStorage, list[int]] = WeakKeyDictionary()
 
 
 def locate(name: str, array: torch.Tensor) -> Located:
@@ -36,7 +41,20 @@ def locate(name: str, array: torch.Tensor) -> Located:
         raise ValueError(f"{name} is on the device {array.device}; it must be on the CPU or a CUDA device")
     if array.layout is not _STRIDED or array.dtype not in _NUMPY_DTYPES:
         raise TypeError(f"{name} is a {array.layout} tensor of {array.dtype}; it must be a dense one of real numbers")
-    return place, _describe(array.resolve_neg() if array.is_neg() else array)
+    if type(array) is not torch.Tensor and is_wrapper(array):
+        raise TypeError(
+            f"{name} is a {type(array).__name__}, whose values are not plain memory; it must be an ordinary tensor, "
+            "such as a DTensor's to_local() or a quantised tensor's dequantize()"
+        )
+    tensor = _describe(array.resolve_neg() if array.is_neg() else array)
+    if not tensor.address and 0 not in tensor.shape:
+        raise ValueError(f"{name} has no memory; its storage has been freed or resized to nothing")
+    return place, tensor
+
+
+def is_wrapper(array: torch.Tensor) -> bool:
+    """Whether it is of a subclass that gives torch's ops its own meaning, as DTensor and fake tensors do."""
+    return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _describe(array: torch.Tensor) -> Tensor:
@@ -67,6 +85,40 @@ class _Torch(Place):
         # Module.to() gives a parameter other memory and frees the old; a detached tensor keeps its storage.
         return tensor._replace(owner=tensor.owner.detach()) if isinstance(tensor.owner, torch.Tensor) else tensor
 
+    def view_of(self, array: Any, tensor: Tensor) -> Any:
+        dtype, itemsize = _torch_dtype(tensor.dtype), tensor.dtype.itemsize
+        offset = array.storage_offset() + (tensor.address - array.data_ptr()) // itemsize
+        whole = array if array.dtype == dtype else array.view(dtype)
+        return whole.as_strided(tensor.shape, [stride // itemsize for stride in tensor.strides], offset)
+
+    def address_probes(self, array: Any) -> list[Probe]:
+        return [array.data_ptr]
+
+    def write_probes(self, array: Any, aliases: Iterable[Any]) -> list[Probe]:
+        _count_optimizer_steps()
+        steps = partial(getitem, _steps_taken.setdefault(array.untyped_storage(), [0]), 0)
+        # Torch has no public name for the version counter, and inference tensors have none at all.
+        return [steps] if array.is_inference() else [steps, partial(getattr, array, "_version")]
+
+    def counts_writes(self, array: Any) -> bool:
+        return not array.is_inference()
+
+
+@cache
+def _count_optimizer_steps() -> None:
+    """A fused step, and one that goes through `.data`, raises no version counter."""
+
+    def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():  # A compiled step does raise them.
+            return
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+                if local.layout is _STRIDED and (steps := _steps_taken.get(local.untyped_storage())):
+                    steps[0] += 1
+
+    register_optimizer_step_post_hook(count)
+
 
 class TorchHost(_Torch, Host):
     def wrap(self, tensor: Tensor) -> Any:
@@ -88,6 +140,9 @@ class TorchGpu(_Torch):
     def stream(self) -> int:
         # What Triton and Inductor call: torch.cuda.current_stream builds a Python object first.
         return torch._C._cuda_getCurrentRawStream(self.device)
+
+    def is_capturing(self) -> bool:
+        return self.stream != 0 and torch.cuda.is_current_stream_capturing()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         strides, steps, torch_dtype = _dense_layout(shape, dtype)
@@ -116,8 +171,10 @@ class TorchGpu(_Torch):
         integers = as_integers(tensor)
         self.wrap(integers).copy_(torch.from_numpy(np.array(values, order="C").view(integers.dtype)))
 
-    def convert(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
-        return _describe(self.wrap(tensor).to(_torch_dtype(dtype)))
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        if target.dtype == source.dtype:
+            target, source = as_integers(target), as_integers(source)
+        self.wrap(target).copy_(self.wrap(source))
 
 
 _HOST = TorchHost()

@@ -49,10 +49,10 @@ def benchmark(
     On a GPU this needs torch and 512 MiB of free memory, and x is copied there beforehand.
     """
     checks.check_instance("layer", layer, MoELayer)
-    home, tokens = layer._check_tokens(x)
+    home, tokens = layer.check_tokens(x)
     if not tokens.shape[0]:
         raise ValueError("x has no tokens, so there is nothing to time")
-    chosen = layer._plan(backend, arch, recipe, layer._device_for(home.device)).backend
+    chosen = layer.plan(backend, arch, recipe, home.device).backend
     forward = partial(layer, backend=chosen.name, arch=chosen.arch, recipe=recipe, tactic=tactic)
     if chosen.device is None:
         times = _wall_times_us(partial(forward, x))

@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
         "dtype": x.dtype.name,
     }
     if len(formats) > 1:
-        report["reference"] = layer.experts._format_name()
+        report["reference"] = layer.experts.format_name
         report["formats"] = compare(layer, x, formats, backend=arguments.backend, arch=arguments.arch)
     else:
         report |= _measure(layer, x, arguments.backend, arguments.arch)
@@ -99,7 +99,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(layer: MoELayer, x: np.ndarray, backend_name: str, arch: str | None) -> dict[str, Any]:
-    backend, recipes, _ = layer._plan(backend_name, arch, None, None)
+    plan = layer.plan(backend_name, arch, None, None)
+    backend, recipes = plan.backend, plan.recipes
     layer.warmup(len(x), backend=backend.name, arch=backend.arch)
     start = time.perf_counter()
     y = layer(x, backend=backend.name, arch=backend.arch)
@@ -108,8 +109,8 @@ def _measure(layer: MoELayer, x: np.ndarray, backend_name: str, arch: str | None
     return {
         "backend": backend.name,
         "arch": backend.arch,
-        "format": layer.experts._format_name(),
-        "recipe": describe(recipes, layer._planner.formats),
+        "format": layer.experts.format_name,
+        "recipe": describe(recipes, layer.planner.formats),
         "error": error,
         "tokens_compared": compared,
         "seconds": seconds,

@@ -37,7 +37,7 @@ def adapt(kernel: Kernel, signature: str) -> Kernel:
 
 
 def _call_vllm(kernel: Kernel, x: Any, experts: Experts, ids: Any, weights: Any) -> torch.Tensor:
-    one_of("format, for vLLM's signature,", experts._format_name(), ("fp8_block", "bf16", "fp16"))
+    one_of("format, for vLLM's signature,", experts.format_name, ("fp8_block", "bf16", "fp16"))
     give, count = _giver(x), experts.gate.shape[0]
     options: dict[str, Any] = {}
     tokens, ids, weights = to_numpy(x), to_numpy(ids), np.nan_to_num(to_numpy(weights))
@@ -51,7 +51,7 @@ def _call_vllm(kernel: Kernel, x: Any, experts: Experts, ids: Any, weights: Any)
 
 
 def _call_flashinfer(call: Kernel, kernel: Kernel, x: Any, experts: Experts, ids: Any, weights: Any) -> np.ndarray:
-    one_of("format, for FlashInfer's signatures,", experts._format_name(), ("fp8_block",))
+    one_of("format, for FlashInfer's signatures,", experts.format_name, ("fp8_block",))
     give, count = _giver(x), experts.gate.shape[0]
     quantized = quantize(_padded(to_numpy(x), 1), "fp8_block", role="activation", backend="emulate")
     matrices = _fused(experts.up, experts.gate, experts.down)

@@ -20,15 +20,7 @@ class Call:
         self.home = home
         self.backend = backend
         self.in_place = home.device == backend.device
-        self.memory: Place
-        if self.in_place:
-            self.memory = home
-        elif backend.device is None:
-            self.memory = HOST
-        else:
-            from numoe.arrays.driver import DriverGpu
-
-            self.memory = DriverGpu(backend.device)
+        self.memory = home if self.in_place else memory_of(home, backend)
 
     def take(self, tensor: Tensor) -> Tensor:
         """The tensor where the backend computes."""
@@ -44,9 +36,9 @@ class Call:
         return with_dense_rows(tensor) if self.memory.device is None else tensor
 
     def take_encoded(self, encoded: Encoded) -> Encoded:
-        data, scales, format, global_scale = encoded
+        data, scales, format, *others = encoded
         return Encoded(
-            self.take_rows(data), scales and self.take(scales), format, global_scale and self.take(global_scale)
+            self.take_rows(data), scales and self.take(scales), format, *(t and self.take(t) for t in others)
         )
 
     def bring_home(self, tensor: Tensor) -> Tensor:
@@ -72,6 +64,17 @@ class Call:
         if output is not out:
             self.home.write(out, self.memory.read(output))
         return out_array
+
+
+def memory_of(home: Place, backend: Backend) -> Place:
+    """Where a backend gets its copies of arrays that live at `home`."""
+    if home.device == backend.device:
+        return home
+    if backend.device is None:
+        return HOST
+    from numoe.arrays.driver import DriverGpu  # It needs a CUDA extra.
+
+    return DriverGpu(backend.device)
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, home: Place) -> Tensor:

@@ -1,6 +1,6 @@
 """The emulator as a backend: `emulate`'s NumPy functions on tensors in host memory."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -19,8 +19,8 @@ from numoe.engine.protocol import Backend, ExpertWeights, Router, Shared
 
 
 def as_arrays(encoded: Encoded) -> quantizers.Encoded:
-    data, scales, format, global_scale = encoded
-    return quantizers.Encoded(host_array(data), _array(scales), format, _array(global_scale))
+    data, scales, format, *others = encoded
+    return quantizers.Encoded(host_array(data), _array(scales), format, *map(_array, others))
 
 
 def as_network(experts: ExpertWeights) -> Network:
@@ -43,8 +43,9 @@ def _array(tensor: Tensor | None) -> np.ndarray | None:
 
 
 def _as_tensors(encoded: quantizers.Encoded) -> Encoded:
-    scales, global_scale = (None if x is None else host_tensor(x) for x in (encoded.scales, encoded.global_scale))
-    return Encoded(host_tensor(encoded.data), scales, encoded.format, global_scale)
+    optional = encoded.scales, encoded.global_scale, encoded.zero_points
+    scales, *others = (None if array is None else host_tensor(array) for array in optional)
+    return Encoded(host_tensor(encoded.data), scales, encoded.format, *others)
 
 
 def _tokens(x: Tensor | Encoded) -> np.ndarray | quantizers.Encoded:
@@ -60,13 +61,11 @@ class EmulatedBackend:
     def __init__(self, arch: str) -> None:
         self.arch = arch
 
-    def refusal(
-        self, weights: Format, recipe: Recipe, activation: Resolved = "silu", features: Collection[str] = ()
-    ) -> str | None:
+    def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
         return None
 
     def quantize_refusal(self, format: Format) -> str | None:
-        return f"the format {format} has zero points, which a Quantized cannot hold" if format.zero_point else None
+        return None
 
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
         return _as_tensors(quantizers.quantize(host_array(x), format))

@@ -1,7 +1,7 @@
 """The backend that launches kernels, on a GPU or in the interpreter."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -36,9 +36,7 @@ class KernelBackend:
         self.name, self.arch, self.device, self.target = name, target.arch, ordinal, target
         self._routes: dict[Any, Prepared] = {}
 
-    def refusal(
-        self, weights: Format, recipe: Recipe, activation: Resolved = "silu", features: Collection[str] = ()
-    ) -> str | None:
+    def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
         if weights not in gemms.PRESET_OF:
             return f"no kernel takes weights in {weights}; there are kernels for {', '.join(gemms.FORMATS)}"
         if recipe not in (recipes := gemms.recipes_for(self.arch, weights)):

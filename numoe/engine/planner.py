@@ -1,29 +1,39 @@
-"""What is settled once for some weights and one choice of options: the backend, the recipes and the uploads."""
+"""What is settled for some weights and one choice of options: the backend, the recipes and the weights' copies."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from emulate.accumulators import ARCHITECTURES
 from emulate.activations import Resolved
 from emulate.recipe import Recipe, Recipes, resolve_recipe
-from numoe.arrays.place import Located
-from numoe.arrays.tensor import Tensor
-from numoe.engine import protocol
+from emulate.routing import Routing
+from numoe.arrays.copies import tensors_in, watch_for
+from numoe.arrays.host import HOST
+from numoe.arrays.place import Place
+from numoe.arrays.sources import Source, Watch
+from numoe.arrays.stored import StoredArray, StoredMatrix
+from numoe.arrays.tensor import Encoded, Tensor
 from numoe.engine.backends import choose_backend
-from numoe.engine.call import Call
-from numoe.engine.emulated import emulate_backend
-from numoe.engine.protocol import Backend, ExpertWeights, Shared
-from numoe.quantized import Quantized
+from numoe.engine.call import memory_of
+from numoe.engine.protocol import Backend, ExpertWeights, Router, Shared
 
 
-class Parts(NamedTuple):
+class StoredExperts(NamedTuple):
     """What some experts are made of, where their owner keeps it."""
 
-    matrices: tuple[Quantized, Quantized, Quantized]
+    matrices: tuple[StoredMatrix, StoredMatrix, StoredMatrix]
     activation: Resolved
-    biases: tuple[Located | None, ...]
+    biases: tuple[StoredArray | None, ...]
     recipe: Recipe | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.matrices[0].place
+
+    @property
+    def arrays(self) -> list[StoredArray]:
+        return [*(array for matrix in self.matrices for array in matrix.arrays), *filter(None, self.biases)]
 
     def recipe_under(self, given: Recipe | None) -> Recipe | None:
         """These experts' own recipe, but for the fields that a call gives."""
@@ -31,77 +41,108 @@ class Parts(NamedTuple):
             return given or self.recipe
         return replace(self.recipe, **{name: value for name, value in vars(given).items() if value is not None})
 
-    @property
-    def device(self) -> int | None:
-        return self.matrices[0]._place.device
-
-    def features(self) -> set[str]:
-        has = {
-            protocol.MIXED_FORMATS: len({matrix.format for matrix in self.matrices}) > 1,
-            protocol.EXPERT_BIASES: any(self.biases),
-        }
-        return {feature for feature in has if has[feature]}
-
     def for_backend(self, backend: Backend, shared: Shared | None = None) -> ExpertWeights:
-        gate, up, down = (matrix._as_weights(backend) for matrix in self.matrices)
+        gate, up, down = (weights_for(matrix, backend) for matrix in self.matrices)
         gate_bias, up_bias, down_bias = (resident(bias, backend) for bias in self.biases)
         return ExpertWeights(gate, up, down, self.activation, gate_bias, up_bias, down_bias, shared)
 
+    def on_host(self, shared: Shared | None = None) -> ExpertWeights:
+        gate, up, down = (matrix.on_host() for matrix in self.matrices)
+        gate_bias, up_bias, down_bias = (bias and bias.read(HOST) for bias in self.biases)
+        return ExpertWeights(gate, up, down, self.activation, gate_bias, up_bias, down_bias, shared)
 
-class Plan(NamedTuple):
+
+class StoredRouter(NamedTuple):
+    weight: StoredArray  # [E, H]
+    routing: Routing
+    selection_bias: StoredArray | None
+    bias: StoredArray | None
+
+    @property
+    def arrays(self) -> list[StoredArray]:
+        return list(filter(None, (self.weight, self.selection_bias, self.bias)))
+
+    def for_backend(self, backend: Backend) -> Router:
+        weight = self.weight.on(memory_of(self.weight.place, backend), rows=True)
+        return Router(weight, self.routing, resident(self.selection_bias, backend), resident(self.bias, backend))
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
     backend: Backend
     recipes: Recipes
     weights: ExpertWeights
+    router: Router | None
+    watch: Watch | None  # None if its copies are good for one call only.
 
 
 class Planner:
-    """For routed experts and perhaps a shared one. `features` are those that the rest of the layer needs."""
+    """For routed experts, and perhaps their router and a shared expert."""
 
     def __init__(
         self,
-        routed: Parts,
-        shared: Parts | None = None,
-        shared_gate: Located | None = None,
-        features: Collection[str] = (),
+        routed: StoredExperts,
+        router: StoredRouter | None = None,
+        shared: StoredExperts | None = None,
+        shared_gate: StoredArray | None = None,
     ) -> None:
-        self._routed, self._shared, self._shared_gate = routed, shared, shared_gate
-        self._networks = networks = [routed] if shared is None else [routed, shared]
-        self._features = set(features).union(*(parts.features() for parts in networks))
-        self.formats = [matrix.format for parts in networks for matrix in parts.matrices]
-        if len({format.gguf for format in self.formats}) > 1:
-            self._features.add(protocol.PARTLY_GGUF)
-        self._weights: dict[tuple[object, ...], ExpertWeights] = {}
-        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._routed, self._router, self._shared, self._shared_gate = routed, router, shared, shared_gate
+        self._networks = [routed] if shared is None else [routed, shared]
+        self.formats = [matrix.format for network in self._networks for matrix in network.matrices]
+        self.arrays = [array for part in (routed, router, shared) if part for array in part.arrays]
+        self.arrays += filter(None, [shared_gate])
+        self.sources: list[Source] = list(dict.fromkeys(array.source for array in self.arrays))
+        self._choices: dict[tuple[object, ...], tuple[Backend, Recipes]] = {}
+        self._by_choice: dict[tuple[Backend, Recipes], Plan] = {}  # Prepared launches hold for one recipe.
+        self._by_options: dict[tuple[object, ...], Plan] = {}
 
     def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
-        """`device` is the GPU that the tokens are on, if any."""
-        key = backend, arch, recipe, device
+        """For the weights as they are now. `device` is the GPU that the tokens are on, if any."""
+        options = backend, arch, recipe, device
         try:
-            return self._plans[key]
-        except (KeyError, TypeError):  # An option that cannot be hashed is refused by name below.
-            pass
-        check_recipe(recipe)
-        gemms = [
-            (matrix, parts.activation, parts.recipe_under(recipe))
-            for parts in self._networks
-            for matrix in parts.matrices
-        ]
-        chosen = choose_for_weights("the experts", gemms, self._features, backend, arch, device)
-        gate, up, down, *shared = (resolve_recipe(each, matrix.format, chosen.arch) for matrix, _, each in gemms)
-        recipes = Recipes(gate, up, down, Recipes(*shared) if shared else None)
-        where = chosen.name, chosen.arch, chosen.device, recipes  # Prepared launches hold for one recipe.
-        plan = Plan(chosen, recipes, self._weights.get(where) or self._for_backend(chosen))
-        # A download is not kept: the owner may change the GPU's weights.
-        if self._routed.device in (None, chosen.device):
-            self._weights[where], self._plans[key] = plan.weights, plan
+            plan = self._by_options[options]
+            if plan.watch is not None and not plan.watch.changed():
+                return plan
+            choice = self._choices[options]
+        except (KeyError, TypeError):  # An option that cannot be hashed is refused by name here.
+            choice = self._choices[options] = self._choose(*options)
+        plan = self._current(*choice)
+        if plan.watch is not None:
+            self._by_options[options] = self._by_choice[choice] = plan
         return plan
 
     def on_host(self) -> ExpertWeights:
-        return self._for_backend(emulate_backend("sm_90"))
+        gate = self._shared_gate and self._shared_gate.read(HOST)
+        return self._routed.on_host(self._shared and Shared(self._shared.on_host(), gate))
 
-    def _for_backend(self, backend: Backend) -> ExpertWeights:
+    def _choose(
+        self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None
+    ) -> tuple[Backend, Recipes]:
+        check_recipe(recipe)
+        gemms = [
+            (matrix, network.activation, network.recipe_under(recipe))
+            for network in self._networks
+            for matrix in network.matrices
+        ]
+        chosen = choose_for_weights("the experts", gemms, backend, arch, device)
+        gate, up, down, *shared = (resolve_recipe(each, matrix.format, chosen.arch) for matrix, _, each in gemms)
+        return chosen, Recipes(gate, up, down, Recipes(*shared) if shared else None)
+
+    def _current(self, backend: Backend, recipes: Recipes) -> Plan:
         shared = self._shared and Shared(self._shared.for_backend(backend), resident(self._shared_gate, backend))
-        return self._routed.for_backend(backend, shared)
+        weights, router = self._routed.for_backend(backend, shared), self._router and self._router.for_backend(backend)
+        watch = watch_for((weights, router), self.sources, memory_of(self._routed.place, backend))
+        old = self._by_choice.get((backend, recipes))
+        if old is None or watch is None:
+            return Plan(backend, recipes, weights, router, watch)
+        if _memory_read((old.weights, old.router)) != _memory_read((weights, router)):  # Else its launches still hold.
+            old.weights, old.router = weights, router
+        old.watch = watch
+        return old
+
+
+def _memory_read(weights: object) -> list[object]:
+    return [(tensor[:4], id(tensor.owner)) for tensor in tensors_in(weights)]
 
 
 def check_recipe(recipe: Recipe | None) -> None:
@@ -109,36 +150,45 @@ def check_recipe(recipe: Recipe | None) -> None:
         raise TypeError(f"recipe is {recipe!r}; it must be a Recipe or None")
 
 
-def resident(array: Located | None, backend: Backend) -> Tensor | None:
+def weights_for(matrix: StoredMatrix, backend: Backend) -> Encoded:
+    """A matrix where the backend computes, in the layout that it reads."""
+    memory, layout = memory_of(matrix.place, backend), (backend.name, backend.arch)
+    if matrix.format.gguf and backend.name != "emulate":  # Only the repacked copy goes to a GPU.
+        return matrix.derived(layout, memory, lambda memory: backend.repack(memory, matrix.on_host()))
+    plain = matrix.on(memory)
+    return matrix.derived(layout, memory, lambda memory: backend.arrange(memory, plain))
+
+
+def resident(array: StoredArray | None, backend: Backend) -> Tensor | None:
     """A bias or a router's rows, where the backend computes."""
-    if array is None:
-        return None
-    place, tensor = array
-    return Call(place, backend).take(tensor) if len(tensor.shape) == 1 else Call(place, backend).take_rows(tensor)
+    return array and array.on(memory_of(array.place, backend), rows=len(array.shape) > 1)
 
 
 def choose_for_weights(
     name: str,
-    gemms: Sequence[tuple[Quantized, Resolved, Recipe | None]],
-    features: Collection[str],
+    gemms: Sequence[tuple[StoredMatrix, Resolved, Recipe | None]],
     backend: str,
     arch: str | None,
     device: int | None,
 ) -> Backend:
     """The backend for multiplying tokens on `device` by some weights, each listed with its activation and recipe."""
-    place = gemms[0][0]._place
+    place = gemms[0][0].place
     if place.device is not None:
         if device not in (None, place.device):
             raise ValueError(f"the tokens are on GPU {device}; they must be on {place}, with {name}")
         device = place.device
 
     def refusal(candidate: Backend) -> str | None:
-        if candidate.arch not in ARCHITECTURES and not all(weights.format.gguf for weights, *_ in gemms):
+        are_gguf = {bool(weights.format.gguf) for weights, *_ in gemms}
+        if candidate.arch not in ARCHITECTURES and False in are_gguf:
             return f"only GGUF types run on {candidate.arch}; other formats need {', '.join(ARCHITECTURES)}"
-        reasons = (
-            candidate.refusal(
-                weights.format, resolve_recipe(recipe, weights.format, candidate.arch), activation, features
+        if candidate.name != "emulate" and len(are_gguf) > 1:
+            return (
+                "no kernel takes GGUF types and other formats in one layer; "
+                "16-bit weights can be given as 'gguf_bf16' or 'gguf_f16'"
             )
+        reasons = (
+            candidate.refusal(weights.format, resolve_recipe(recipe, weights.format, candidate.arch), activation)
             for weights, activation, recipe in gemms
         )
         return next(filter(None, reasons), None)

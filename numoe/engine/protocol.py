@@ -1,6 +1,5 @@
 """What every backend offers. Arguments are checked before they get here, and live where the backend computes."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,13 +8,6 @@ from emulate.formats import Format
 from emulate.recipe import Recipe, Recipes
 from emulate.routing import Routing
 from numoe.arrays.tensor import Encoded, Memory, Tensor
-
-# The features that a job may need, worded for a refusal. A backend that refuses one is never handed its arguments.
-MIXED_FORMATS = "gate, up and down in different formats"
-EXPERT_BIASES = "expert biases"
-ROUTER_BIAS = "a router bias"
-SHARED_EXPERT = "a shared expert"
-PARTLY_GGUF = "GGUF types and other formats in one layer"
 
 GGUF_TACTICS = PER_TOKEN, REQUEST_LISTS = "per_token", "request_lists"
 
@@ -59,9 +51,7 @@ class Backend(Protocol):
     arch: str
     device: int | None  # The GPU's ordinal, or None where tensors live on the host.
 
-    def refusal(
-        self, weights: Format, recipe: Recipe, activation: Resolved = "silu", features: Collection[str] = ()
-    ) -> str | None:
+    def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
         """Why this backend cannot compute so with one of a job's matrices, and what it supports; None if it can."""
 
     def quantize_refusal(self, format: Format) -> str | None:

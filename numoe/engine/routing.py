@@ -43,8 +43,7 @@ def route_tokens(
     call: Call, tokens: Tensor, router: Router, function: RoutingFunction | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Logits, ids and weights, all where the backend computes."""
-    bias = [router.bias] if router.bias else []
-    logits = call.backend.router_logits(call.memory, tokens, router.weight, *bias)
+    logits = call.backend.router_logits(call.memory, tokens, router.weight, router.bias)
     if function is None:
         return logits, *call.backend.route(call.memory, logits, router.routing, router.selection_bias)
     ids, weights = call_routing(function, call.give(logits), call.home, tokens.shape[0])

@@ -81,10 +81,12 @@ def convert(
     for number, module in _chosen(model, layers).items():
         experts = weights_of(module).as_experts()
         if activation is not None:
-            experts = Experts(experts.gate, experts.up, experts.down, activation=activation, **experts._biases())
+            experts = Experts(experts.gate, experts.up, experts.down, activation=activation, **experts.biases)
         if format is not None:
-            experts = experts._in_format(format, backend, arch)
-        experts._plan(backend, arch, recipe, experts._device)  # Refuses now what the first call would.
+            experts = experts.in_format(format, backend=backend, arch=arch)
+        experts.planner.plan(
+            backend, arch, recipe, experts.stored.place.device
+        )  # Refuses now what the first call would.
         changes[number] = module, as_module(experts, backend=backend, arch=arch, recipe=recipe)
     return Conversion(changes)
 

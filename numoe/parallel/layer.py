@@ -9,14 +9,14 @@ import torch.distributed as dist
 from emulate.recipe import Recipe, result_dtype
 from emulate.routing import MAX_TOP_K, Routing
 from numoe.arrays import checks, locate
+from numoe.arrays.tensor import FLOAT32
 from numoe.checkpoints import read_layer
-from numoe.engine import protocol
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
-from numoe.engine.planner import Plan, Planner, resident
-from numoe.engine.protocol import Backend, Router, Shared
+from numoe.engine.planner import Plan, Planner, StoredRouter, resident
+from numoe.engine.protocol import Backend, Shared
 from numoe.engine.routing import route_tokens
-from numoe.experts import Experts, Formats, check_bias
+from numoe.experts import Experts, Formats
 from numoe.layer import MoELayer
 from numoe.parallel.exchange import Exchange, experts_of
 from numoe.quantized import Quantized, quantize
@@ -44,9 +44,9 @@ def shard(layer: MoELayer, *, group: Any = None) -> "ParallelLayer":
         Quantized(part(matrix.data), part(matrix.scales), matrix.format, global_scale=part(matrix.global_scale))
         for matrix in (experts.gate, experts.up, experts.down)
     ]
-    biases = {name: part(bias) for name, bias in experts._biases().items()}
+    biases = {name: part(bias) for name, bias in experts.biases.items()}
     local = Experts(*matrices, activation=experts.activation, **biases)
-    return ParallelLayer(group, layer.router_weight, layer.routing, local, **layer._options())
+    return ParallelLayer(group, layer.router_weight, layer.routing, local, **layer.options)
 
 
 def _place_in(group: Any) -> tuple[int, int]:
@@ -77,18 +77,21 @@ class ParallelLayer:
         shared: Experts | None = None,
         shared_gate: Any = None,
     ) -> None:
-        check_rows = checks.check_float32 if experts.gate.format.gguf else checks.check_floats  # As MoELayer does.
-        place, weight = self._router_weight = check_rows("router_weight", router_weight, None)
+        def check_rows(name: str, rows: Any) -> Any:  # As MoELayer does.
+            stored = checks.check_stored(name, rows, None)
+            return stored.read_as(FLOAT32) if experts.gate.format.gguf else stored
+
+        weight = check_rows("router_weight", router_weight)
         (count, hidden), (rank, ranks) = weight.shape, _place_in(group)
         self._group, self._shares = group, [experts_of(other, ranks, count) for other in range(ranks)]
         self.experts, self.expert_ids, self.bytes_sent = experts, self._shares[rank], 0
         self._routing, self._shared = routing, shared
-        self._biases = [check_bias("bias", bias, (count,), place) for bias in (selection_bias, router_bias)]
+        biases = [checks.check_bias("bias", bias, (count,), weight.place) for bias in (selection_bias, router_bias)]
         self._shared_gate = None
         if shared_gate is not None:
-            self._shared_gate = check_rows("shared_gate", shared_gate.reshape(1, hidden), None)
-        self._planner = Planner(experts._parts, features=[protocol.ROUTER_BIAS] * (router_bias is not None))
-        self._routers: dict[int | None, Router] = {}
+            self._shared_gate = check_rows("shared_gate", shared_gate.reshape(1, hidden))
+        rule = routing if isinstance(routing, Routing) else Routing(top_k=1)
+        self._planner = Planner(experts.stored, StoredRouter(weight, rule, *biases))
 
     def __call__(
         self, x: torch.Tensor, *, backend: str = "auto", arch: str | None = None, recipe: Recipe | None = None
@@ -96,10 +99,11 @@ class ParallelLayer:
         """The whole layer's output for this rank's tokens x [T, H]. Every rank must call, even with no tokens."""
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x is a {type(x).__name__}; it must be a torch tensor")
-        home, tokens = checks.check_array("x", x, checks.FLOATS, self.experts._row_shape)
+        home, tokens = checks.check_array("x", x, checks.FLOATS, self.experts.token_shape)
         plan = self._planner.plan(backend, arch, recipe, home.device)
         call, function = Call(home, plan.backend), None if isinstance(self._routing, Routing) else self._routing
-        _, *slots = route_tokens(call, call.take_rows(tokens), self._router_for(plan.backend), function)
+        assert plan.router is not None
+        _, *slots = route_tokens(call, call.take_rows(tokens), plan.router, function)
         ids, weights = map(call.give, slots)
 
         exchange = Exchange(ids, self._shares, self._group)
@@ -117,19 +121,11 @@ class ParallelLayer:
         call.backend.scatter(call.memory, _taken(call, rows), _taken(call, positions), _taken(call, weights), output)
         return call.finish(output, None, None)
 
-    def _router_for(self, backend: Backend) -> Router:
-        if backend.device not in self._routers:
-            weight, *biases = (resident(array, backend) for array in (self._router_weight, *self._biases))
-            assert weight is not None
-            rule = self._routing if isinstance(self._routing, Routing) else Routing(top_k=1)
-            self._routers[backend.device] = Router(weight, rule, *biases)
-        return self._routers[backend.device]
-
     def _shared_slot(
         self, shared: Experts, x: torch.Tensor, backend: str, arch: str, recipe: Recipe | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         home, tokens = locate("x", x)
-        plan = shared._plan(backend, arch, recipe, home.device)
+        plan = shared.planner.plan(backend, arch, recipe, home.device)
         call, expert = Call(home, plan.backend), Shared(plan.weights, resident(self._shared_gate, plan.backend))
         stages = shared_stages(call, call.take_rows(tokens), expert, plan.recipes, None)
         return call.give(stages["shared"]), call.give(stages["shared_weights"])
@@ -149,7 +145,7 @@ def _slot_outputs(x: torch.Tensor, exchange: Exchange, call: Call, plan: Plan) -
         arrived, ids = exchange.dispatch([array for array in arrays if array is not None])
         data, scales, global_scale = [*arrived, None, None][:3]
         tokens = call.take_encoded(
-            Quantized(data, scales, format, role="activation", global_scale=global_scale)._encoded
+            Quantized(data, scales, format, role="activation", global_scale=global_scale).stored.in_place()
         )
     else:  # Gate and up each quantise the tokens in their own way.
         (data,), ids = exchange.dispatch([x.detach().float()])

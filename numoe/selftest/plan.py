@@ -44,8 +44,7 @@ def features_of(arch: str, format: str) -> tuple[str, ...]:
     """Those that the kernels do not refuse."""
     backend, weights = choose_backend("interpret", arch, None), resolve_format(format)
     refusal = partial(backend.refusal, weights, resolve_recipe(None, weights, arch))
-    reasons = {f: refusal(resolve_activation(f)) if f == GPT_OSS else refusal(features=[f]) for f in FEATURES}
-    return tuple(feature for feature, reason in reasons.items() if reason is None)
+    return tuple(each for each in FEATURES if each != GPT_OSS or not refusal(resolve_activation(GPT_OSS)))
 
 
 def roles_of(arch: str, format: str) -> tuple[str, ...]:

@@ -17,7 +17,6 @@ from numoe import steps
 from numoe.arrays.host import HOST, host_tensor
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
-from numoe.engine.protocol import EXPERT_BIASES, ROUTER_BIAS, SHARED_EXPERT
 from numoe.experts import Experts, fused_experts
 from numoe.layer import MoELayer
 from numoe.quantized import quantize
@@ -27,6 +26,7 @@ from numoe.testing.bits import assert_same_bits
 Results = dict[str, Any]
 
 GPT_OSS = "gpt_oss"  # The activation.
+EXPERT_BIASES, ROUTER_BIAS, SHARED_EXPERT = "expert biases", "a router bias", "a shared expert"
 FEATURES = (EXPERT_BIASES, ROUTER_BIAS, SHARED_EXPERT, GPT_OSS)
 
 

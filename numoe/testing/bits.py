@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numoe.arrays import to_numpy
+from numoe.quantized import on_host
 
 
 def canonical_bits(array: np.ndarray) -> np.ndarray:
@@ -34,7 +35,7 @@ def assert_same_bits(actual: Any, expected: Any) -> None:
         return _compare("elements", to_numpy(actual, "actual"), to_numpy(expected, "expected"))
     if actual.format != expected.format:
         raise AssertionError(f"the formats differ: {actual.format}, expected {expected.format}")
-    ours, theirs = actual._on_host(), expected._on_host()
+    ours, theirs = on_host(actual), on_host(expected)
     if ours.global_scale is not None:
         _compare("global scales", ours.global_scale, theirs.global_scale)
     if ours.scales is not None:

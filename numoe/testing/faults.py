@@ -15,6 +15,7 @@ from emulate.formats.quantizers import Encoded, dequantize, quantize
 from emulate.layer import steps
 from emulate.recipe import resolve_recipe
 from numoe.experts import Experts
+from numoe.quantized import on_host
 
 __all__ = [  # noqa: RUF022 (in the order of their numbers)
     "fused_scale_layout",
@@ -46,7 +47,7 @@ class _Pipeline:
     def __call__(self, x: np.ndarray, experts: Experts, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if experts.gate.format != _WEIGHTS:
             raise ValueError(f"the experts have the format {experts.gate.format}; this kernel takes {_WEIGHTS}")
-        gate, up, down = (matrix._on_host() for matrix in (experts.gate, experts.up, experts.down))
+        gate, up, down = (on_host(matrix) for matrix in (experts.gate, experts.up, experts.down))
         offsets, sources, positions = steps.sort(ids, len(gate.data))
         rows = steps.gather(x, sources, _RECIPE.activations)
         hidden = self._activate(self._gemm(rows, gate, offsets), self._gemm(rows, up, offsets), experts.activation)

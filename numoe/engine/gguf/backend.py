@@ -1,6 +1,5 @@
 """The backend that launches kernels, with those for GGUF types added."""
 
-from collections.abc import Collection
 from typing import Any
 
 from emulate.accumulators import GGUF_ONLY_ARCHITECTURES
@@ -12,7 +11,7 @@ from numoe.arrays.tensor import FLOAT32, Encoded, Memory, Tensor
 from numoe.engine import forward
 from numoe.engine.gguf.forward import Repacked, check_tactic, gemv_weights, run_experts
 from numoe.engine.kernel_backend import KernelBackend
-from numoe.engine.protocol import GGUF_TACTICS, PARTLY_GGUF, ExpertWeights, Router
+from numoe.engine.protocol import GGUF_TACTICS, ExpertWeights, Router
 from numoe.ops.arguments import check_rows, sorted_groups
 from numoe.ops.clear_ungrouped import clear_ungrouped
 from numoe.ops.fma import by_list
@@ -23,13 +22,9 @@ _FLOATS = Format("fp32")
 
 
 class GgufBackend(KernelBackend):
-    def refusal(
-        self, weights: Format, recipe: Recipe, activation: Resolved = "silu", features: Collection[str] = ()
-    ) -> str | None:
-        if PARTLY_GGUF in features:
-            return f"no kernel takes {PARTLY_GGUF}; 16-bit weights can be given as 'gguf_bf16' or 'gguf_f16'"
+    def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
         if not weights.gguf:
-            return super().refusal(weights, recipe, activation, features)
+            return super().refusal(weights, recipe, activation)
         if recipe != (default := resolve_recipe(None, weights, self.arch)):
             return f"no kernel has the recipe '{recipe}'; the one for {weights} has '{default}'"
         return activation.refusal if isinstance(activation, Untraced) else None

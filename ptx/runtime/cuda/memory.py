@@ -26,6 +26,11 @@ def _free(ordinal: int, address: int, stream: int) -> None:
         check(driver.cuMemFreeAsync(address, stream))
 
 
+def synchronize(ordinal: int) -> None:
+    with context(ordinal):
+        check(driver.cuCtxSynchronize())
+
+
 def device_of(address: int) -> int:
     attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(check(driver.cuPointerGetAttribute(attribute, address)))

@@ -84,9 +84,9 @@ def test_logits_weights_and_biases_of_any_float_type_are_made_float32(any_backen
         assert_same_bits(result, expected)
 
 
-def test_scales_stored_in_16_bits_are_widened():
+def test_scales_may_be_stored_in_16_bits():
     q = numoe.Quantized(np.full((1, 32), 0x38, np.uint8), np.array([[3]], BF16), "fp8_block")
-    assert_same_bits(q.scales, np.float32([[3]]))
+    assert_same_bits(q.scales, np.array([[3]], BF16))
     assert (q.dequantize() == 3).all()
 
 
@@ -131,7 +131,7 @@ def test_torch_views_are_honoured(backend):
     assert_same_bits(out, expected)
 
 
-def test_a_modules_weights_are_shared_and_outlive_its_conversion():
+def test_a_modules_weights_are_shared_and_its_conversion_is_noticed():
     torch = pytest.importorskip("torch")
     values = tokens(64, 32, dtype=np.float16).reshape(1, 64, 32).copy()
     module, memory = torch.nn.ParameterList([torch.from_numpy(values)]), weakref.ref(values)
@@ -140,7 +140,8 @@ def test_a_modules_weights_are_shared_and_outlive_its_conversion():
     assert experts.up.data.data_ptr() == module[0][:, 32:].data_ptr()
     module.float()
     assert memory() is not None
-    assert_same_bits(experts.up.dequantize(), module[0][:, 32:])
+    with pytest.raises(RuntimeError, match=r"gate_up was float16 \[1, 64, 32\] on the host .* is float32"):
+        experts.up.dequantize()
 
 
 def test_torch_tensors_that_cannot_be_read_or_written_are_refused():

@@ -10,6 +10,7 @@ import emulate
 import numoe
 from emulate.formats.quantizers import unpack
 from emulate.reference.bounds import error_bound
+from numoe.quantized import on_host
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import normal
 from tests.numoe.api.support import (
@@ -53,9 +54,9 @@ def test_a_layer_is_accurate_and_invariant(format, arch, asked, activations, sum
     x[3] *= 100  # A scale for the whole batch would let this token spoil the others.
     y, exact = numoe.fused_experts(x, experts, ids, weights, **options), exact_experts(x, experts, ids, weights)
     assert limit / 4 < relative_error(np.delete(y, 3, 0), np.delete(exact, 3, 0)) < limit
-    recipes = experts._plan("emulate", arch, options["recipe"], None).recipes
+    recipes = experts.planner.plan("emulate", arch, options["recipe"], None).recipes
     assert (str(recipes.activations), str(recipes.gate.accumulator)) == (activations, sums)
-    matrices = [matrix._on_host() for matrix in (experts.gate, experts.up, experts.down)]
+    matrices = [on_host(matrix) for matrix in (experts.gate, experts.up, experts.down)]
     for independent in (False, True):
         assert (np.abs(y - exact) <= error_bound(x, *matrices, ids, weights, recipes, independent=independent)).all()
     assert_same_bits(numoe.fused_experts(x[5:6], experts, ids[5:6], weights[5:6], **options), y[5:6])

@@ -35,7 +35,7 @@ class PretendedGpu:
     def __init__(self, ordinal):
         self.device, self.ordinal, self.calls = ordinal, ordinal, []
 
-    def refusal(self, weights, recipe, activation="silu", features=()):
+    def refusal(self, weights, recipe, activation="silu"):
         return "it promotes only every 128" if recipe.promote_every == 32 else None
 
     def quantize_refusal(self, format):
@@ -66,6 +66,7 @@ def machine(monkeypatch):
 
     memory = SimpleNamespace(
         allocate=lambda ordinal, nbytes, stream: HOST.empty((nbytes,), np.dtype(np.uint8)),
+        synchronize=lambda ordinal: None,
         upload=upload,
         download=lambda array, address, stream: ctypes.memmove(array.ctypes.data, address, array.nbytes),
     )
@@ -99,6 +100,7 @@ def on_gpu(request, monkeypatch):
     torch = pytest.importorskip("torch")
     from numoe.arrays import torch_tensors
 
+    monkeypatch.setattr(torch_tensors.TorchGpu, "stream", 0)
     place = torch_tensors.TorchGpu(0)
     place.torch_device = torch.device("cpu")
     monkeypatch.setattr(torch_tensors, "_HOST", place)

@@ -65,7 +65,7 @@ def test_block_fp8(folder, scale_dtype):
     # transformers rounds to the scales' type.
     rounded = torch.bfloat16 if scale_dtype == "float8_e8m0fnu" else getattr(torch, scale_dtype)
     for ours, expected in zip(
-        layer.experts._parts.matrices, [*theirs.gate_up_proj.chunk(2, 1), theirs.down_proj], strict=True
+        layer.experts.matrices, [*theirs.gate_up_proj.chunk(2, 1), theirs.down_proj], strict=True
     ):
         assert torch.equal(torch.from_numpy(ours.dequantize()).to(rounded), expected.to(rounded))
 
@@ -175,7 +175,7 @@ def test_gpt_oss_mxfp4(tmp_path):
     layer, gate_up = numoe.load(tmp_path, layer=1), block.experts.gate_up_proj.mT
     assert (str(layer.experts.gate.format), layer.experts.recipe) == ("mxfp4", WEIGHT_ONLY)
     for ours, expected in zip(
-        layer.experts._parts.matrices, [gate_up[:, ::2], gate_up[:, 1::2], block.experts.down_proj.mT], strict=True
+        layer.experts.matrices, [gate_up[:, ::2], gate_up[:, 1::2], block.experts.down_proj.mT], strict=True
     ):
         assert torch.equal(torch.from_numpy(ours.dequantize()), expected)
     x = torch.randn(16, 128).bfloat16()

@@ -22,7 +22,7 @@ def worst_error(layer, block, x):
     expected = block(x.float()[None])
     expected = (expected[0] if isinstance(expected, tuple) else expected)[0]
     trace = layer.trace(x, backend="emulate")
-    exact_ids = layer._exact_slots(numoe.arrays.host.HOST, x.float().numpy())[0]
+    exact_ids = layer.exact_slots(numoe.arrays.host.HOST, x.float().numpy())[0]
     clear = np.flatnonzero((np.sort(trace["ids"].numpy()) == np.sort(exact_ids)).all(axis=1))
     assert len(clear) > 0.95 * len(x)
     worst = max(distance(trace["output"][token], expected[token]) for token in clear)

@@ -111,10 +111,8 @@ def test_a_layer_with_every_feature_is_exact_and_within_its_bound(arch, format, 
     trial = trial if format == "bf16" else replace(trial, router_dtype="float32")
     y, layer, x = trial.check("interpret", arch)["y"], trial.layer(), trial._x()
 
-    trace, (_, recipes, weights) = (
-        layer.trace(x, backend="emulate", arch=arch),
-        layer._plan("emulate", arch, None, None),
-    )
+    trace, planned = layer.trace(x, backend="emulate", arch=arch), layer.plan("emulate", arch, None, None)
+    recipes, weights = planned.recipes, planned.weights
     *matrices, activation, biases = as_network(weights)
     options = {
         "biases": biases,

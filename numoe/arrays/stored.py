@@ -1,0 +1,132 @@
+"""Weights as their owner keeps them. They are read where they are now, and copied only through `Copies`."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from emulate.formats import Format
+from numoe.arrays.copies import Copies, Value
+from numoe.arrays.host import HOST, host_tensor
+from numoe.arrays.place import Located, Place
+from numoe.arrays.sources import Source
+from numoe.arrays.tensor import Encoded, Tensor, has_dense_rows
+
+View = Callable[[Tensor], Tensor]
+
+
+class StoredArray:
+    """A view of a source, and the dtype that backends read it in."""
+
+    def __init__(self, source: Source, views: tuple[View, ...] = (), dtype: np.dtype | None = None) -> None:
+        self.source, self.place, self._views, self._dtype = source, source.place, views, dtype
+        last_seen = self._view_of(source.tensor)
+        self.shape, self.dtype = last_seen.shape, last_seen.dtype if dtype is None else dtype
+        self.is_converted = self.dtype != last_seen.dtype
+
+    def viewed(self, view: View) -> "StoredArray":
+        return StoredArray(self.source, (*self._views, view), self._dtype)
+
+    def read_as(self, dtype: np.dtype) -> "StoredArray":
+        return self if dtype == self.dtype else StoredArray(self.source, self._views, dtype)
+
+    def locate(self) -> Tensor:
+        """In its own memory and dtype."""
+        return self._view_of(self.source.locate())
+
+    def array(self) -> Any:
+        """For the user: their own array, or a view of it."""
+        return self.source.view(self.locate())
+
+    def read(self, memory: Place, *, rows: bool = False) -> Tensor:
+        """On `memory`'s device: in place if it can be, else as a new copy. With `rows`, kernels can read its rows."""
+        tensor = self.locate()
+        if memory.device != self.place.device:
+            return memory.copy_of(self.place.read(tensor).astype(self.dtype, copy=False))
+        if self.is_converted or (rows and not has_dense_rows(tensor)):
+            return memory.convert(tensor, self.dtype)
+        return tensor
+
+    def on(self, memory: Place, *, rows: bool = False, remake: bool = False) -> Tensor:
+        """`read`, with any copy kept."""
+        return self._copies.get(rows, memory, lambda memory: self.read(memory, rows=rows), remake=remake)
+
+    @cached_property
+    def _copies(self) -> Copies:
+        return Copies([self.source])
+
+    def _view_of(self, tensor: Tensor) -> Tensor:
+        for view in self._views:
+            tensor = view(tensor)
+        return tensor
+
+
+def store(name: str, array: Any) -> StoredArray:
+    return array if isinstance(array, StoredArray) else StoredArray(Source(name, array))
+
+
+def store_result(name: str, place: Place, tensor: Tensor) -> StoredArray:
+    """Of a tensor that numoe made, which its user may write to as well."""
+    stored = store(name, place.wrap(tensor))
+    return stored if stored.dtype == tensor.dtype else stored.viewed(as_dtype(tensor.dtype))
+
+
+def as_dtype(dtype: np.dtype) -> View:
+    """The same bits under another type."""
+    return lambda tensor: tensor._replace(dtype=dtype)
+
+
+def locate(name: str, array: StoredArray) -> Located:
+    return array.place, array.locate()
+
+
+class StoredMatrix:
+    """A [rows, columns] or [E, rows, columns] tensor in a format. It is all that the engine knows of weights."""
+
+    def __init__(
+        self,
+        data: StoredArray,
+        scales: StoredArray | None,
+        format: Format,
+        global_scale: StoredArray | None = None,
+        zero_points: StoredArray | None = None,
+    ) -> None:
+        self.data, self.scales, self.global_scale, self.zero_points = data, scales, global_scale, zero_points
+        self.format, self.place, self.shape = format, data.place, format.tensor_shape(data.shape)
+        self.arrays = [array for array in (data, scales, global_scale, zero_points) if array is not None]
+        self.sources = [array.source for array in self.arrays]
+        self._copies = Copies(self.sources)
+
+    def read(self, memory: Place) -> Encoded:
+        """In the plain layout on `memory`'s device. Any copy is new, and is not kept."""
+        return self._encoded(self.data.read(memory, rows=True), lambda array: array.read(memory))
+
+    def on(self, memory: Place) -> Encoded:
+        """`read`, with any copies kept."""
+        return self._encoded(self.data.on(memory, rows=True), lambda array: array.on(memory))
+
+    def in_place(self) -> Encoded:
+        """Where it lives, with any strides. Only scales of another dtype are copied."""
+        return self._encoded(self.data.locate(), lambda array: array.read(self.place))
+
+    def on_host(self) -> Encoded:
+        """In the plain layout, with any strides. Any copy is new, and is not kept."""
+
+        def read(array: StoredArray) -> Tensor:
+            if array.place.device is None:
+                return array.read(HOST)
+            return host_tensor(array.place.read(array.locate()).astype(array.dtype, copy=False))
+
+        return self._encoded(read(self.data), read)
+
+    def derived(self, layout: Hashable, memory: Place, make: Callable[[Place], Value]) -> Value:
+        """The matrix in a layout on `memory`'s device. `make` is called again only once the matrix has changed.
+
+        It reads the matrix through `read`, `on` or `on_host`, and allocates from the place that it is given.
+        """
+        return self._copies.get(layout, memory, make)
+
+    def _encoded(self, data: Tensor, read: Callable[[StoredArray], Tensor]) -> Encoded:
+        scales, *others = (array and read(array) for array in (self.scales, self.global_scale, self.zero_points))
+        return Encoded(data, scales, self.format, *others)
