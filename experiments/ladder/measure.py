@@ -17,8 +17,8 @@ from torch.nn.functional import silu
 
 import numoe
 from numoe.bench import graphs
-from numoe.bench.cases import SHAPES, Case, Shape, draw_ids
-from numoe.bench.inputs import Operand, Weights, make_weights
+from numoe.bench.cases import SHAPES, BenchCase, Shape, draw_ids
+from numoe.bench.inputs import ScaledTensor, StackedWeights, make_weights
 
 SHAPE, TOKENS = SHAPES["qwen3"], (1, 128, 4096)
 ONE_TILE = "wide"
@@ -27,7 +27,7 @@ ONE_TILE = "wide"
 Tensor = torch.Tensor
 
 
-def torch_loop(layer: Weights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def torch_loop(layer: StackedWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     y = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
         tokens, slots = torch.where(ids == expert)
@@ -36,7 +36,7 @@ def torch_loop(layer: Weights, x: Tensor, ids: Tensor, weights: Tensor) -> Tenso
     return y.to(x.dtype)
 
 
-def torch_grouped(layer: Weights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def torch_grouped(layer: StackedWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     in_order, order = ids.flatten().sort()
     experts = torch.arange(len(layer.down.data), dtype=ids.dtype, device=ids.device)
     multiply = partial(torch._grouped_mm, offs=torch.searchsorted(in_order, experts, right=True, out_int32=True))
@@ -45,7 +45,7 @@ def torch_grouped(layer: Weights, x: Tensor, ids: Tensor, weights: Tensor) -> Te
     return torch.bmm(weights[:, None].to(x.dtype), slots)[:, 0]
 
 
-def stages(layer: Weights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def stages(layer: StackedWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     gate_up, down = (numoe.Quantized(*part, layer.format) for part in (layer.gate_up, layer.down))
     rows, offsets, positions = numoe.gather(x, ids, down.shape[0], format=layer.format)
     gate, up = numoe.grouped_gemm(rows, gate_up, offsets, tactic=ONE_TILE).chunk(2, dim=1)
@@ -53,34 +53,34 @@ def stages(layer: Weights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     return numoe.scatter(numoe.grouped_gemm(hidden, down, offsets, tactic=ONE_TILE), positions, weights)
 
 
-def fused(layer: Weights, x: Tensor, ids: Tensor, weights: Tensor, tactic: str | None = None) -> Tensor:
+def fused(layer: StackedWeights, x: Tensor, ids: Tensor, weights: Tensor, tactic: str | None = None) -> Tensor:
     return numoe.fused_experts(x, layer.experts, ids, weights, tactic=tactic)
 
 
-def in_chunks(chunks: list[Weights], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def in_chunks(chunks: list[StackedWeights], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Each chunk's intermediate rows stay in L2. Slots of the other chunks' experts are skipped."""
     x, size = numoe.quantize(x, "fp8_block", role="activation"), len(chunks[0].down.data)
     first, *others = (fused(chunk, x, ids - index * size, weights) for index, chunk in enumerate(chunks))
     return sum(others, first)
 
 
-def gathered_first(layer: Weights, x: Tensor, sorted_ids: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def gathered_first(layer: StackedWeights, x: Tensor, sorted_ids: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """GEMM 1 reads rows that a kernel has just put in order. Only the kernels up to it can be compared."""
     rows = numoe.gather(x, ids, len(layer.down.data))[0]
     return fused(layer, rows, sorted_ids, weights.view(-1, 1), ONE_TILE)
 
 
-def chunks_of(layer: Weights, count: int) -> list[Weights]:
-    gate_ups, downs = (map(Operand, *(part.chunk(count) for part in both)) for both in (layer.gate_up, layer.down))
-    return [Weights(layer.format, *pair) for pair in zip(gate_ups, downs, strict=True)]
+def chunks_of(layer: StackedWeights, count: int) -> list[StackedWeights]:
+    gate_ups, downs = (map(ScaledTensor, *(part.chunk(count) for part in both)) for both in (layer.gate_up, layer.down))
+    return [StackedWeights(layer.format, *pair) for pair in zip(gate_ups, downs, strict=True)]
 
 
-def per_tensor(layer: Weights) -> Weights:
+def per_tensor(layer: StackedWeights) -> StackedWeights:
     """The same values quantised again, with one scale for each expert's matrix."""
 
-    def again(values: Tensor, like: Tensor) -> Operand:
+    def again(values: Tensor, like: Tensor) -> ScaledTensor:
         scales = values.abs().amax(dim=(1, 2), keepdim=True).float() / 448
-        return Operand((values / scales).to(torch.float8_e4m3fn), scales.expand_as(like).contiguous())
+        return ScaledTensor((values / scales).to(torch.float8_e4m3fn), scales.expand_as(like).contiguous())
 
     gate_up, down = layer.in_bf16.gate_up.data, layer.in_bf16.down.data
     return replace(layer, gate_up=again(gate_up, layer.gate_up.scales), down=again(down, layer.down.scales))
@@ -113,7 +113,7 @@ def measure(shape: Shape, device: str = "cuda") -> Iterator[dict]:
     }
     normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
     for tokens in TOKENS:
-        ids = torch.from_numpy(draw_ids(Case(shape, tokens))).to(device)
+        ids = torch.from_numpy(draw_ids(BenchCase(shape, tokens))).to(device)
         x, weights = normal(tokens, shape.hidden).bfloat16(), normal(tokens, shape.top_k).softmax(dim=1)
         reference = torch_loop(layer.in_bf16, x, ids, weights).float()
         for name, (step, timer) in steps.items():

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from numoe.bench import graphs
-from numoe.bench.cases import SHAPES, Case, Shape, rows_per_expert
-from numoe.bench.inputs import Inputs, Weights, make_inputs, make_weights, numoe_call
+from numoe.bench.cases import SHAPES, BenchCase, Shape, rows_per_expert
+from numoe.bench.inputs import Inputs, StackedWeights, make_inputs, make_weights, numoe_call
 from numoe.tactics.tactic import Tactic, tactics_for
 
 FITTED = SHAPES["deepseek"], SHAPES["qwen3"]
@@ -48,8 +48,10 @@ def points(shape: Shape, format: str) -> Iterator[tuple[str, int, str]]:
             yield from (("routing", rows * shape.experts // shape.top_k, routing) for routing in ROUTINGS)
 
 
-def inputs_for(shape: Shape, weights: Weights, tokens: int, routing: str) -> Inputs:
-    inputs = make_inputs(Case(shape, tokens, weights.format, "skewed" if routing == "skewed" else "uniform"), weights)
+def inputs_for(shape: Shape, weights: StackedWeights, tokens: int, routing: str) -> Inputs:
+    inputs = make_inputs(
+        BenchCase(shape, tokens, weights.format, "skewed" if routing == "skewed" else "uniform"), weights
+    )
     if routing != "even":
         return inputs
     ids = inputs.batch.ids

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emulate.formats import Format
+from emulate.formats import PRESETS, resolve_format
+from emulate.recipe import resolve_recipe
 
 # Ceilings measured on an H100 80GB HBM3: plain reads, and cuBLAS's dense GEMM (with block scales for FP8).
 BYTES_PER_SECOND = 3.10e12
-FP8_OPERATIONS_PER_SECOND, HALF_OPERATIONS_PER_SECOND = 1313e12, 798e12
+OPERATIONS_PER_SECOND = {8: 1313e12, 16: 798e12, 32: 67e12}  # By the activations' bits. The last is the data sheet's.
 
-WEIGHT_BITS = {"fp8_block": 8, "bf16": 16, "fp16": 16, "mxfp8": 8.25, "mxfp4": 4.25, "nvfp4": 4.5}
 # The types of gate and up, and of down, as `llama-quantize` gives them to the layers that it spends more on.
 GGUF_MIXES = {
     "q3_k_m": ("q3_k", "q5_k"),
@@ -19,15 +19,7 @@ GGUF_MIXES = {
     "q8_0": ("q8_0", "q8_0"),
     "gguf_bf16": ("gguf_bf16", "gguf_bf16"),
 }
-FMA_OPERATIONS_PER_SECOND = 67e12  # In float32, by the data sheet.
-
-
-def _file_bits(name: str) -> float:
-    return Format(name).stored_bits((256,)) / 256
-
-
-WEIGHT_BITS |= {mix: (2 * _file_bits(first) + _file_bits(down)) / 3 for mix, (first, down) in GGUF_MIXES.items()}
-FORMATS = tuple(WEIGHT_BITS)
+FORMATS = (*PRESETS, *GGUF_MIXES)
 ROUTINGS = ("uniform", "skewed")
 
 
@@ -59,7 +51,7 @@ STANDARD_TOKENS = (1, 16, 128, 1024, 4096, 16384)
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchCase:
     """With `whole_layer`, the call starts from 16-bit tokens, and a router over the local experts picks the ids."""
 
     shape: Shape
@@ -89,13 +81,13 @@ def make_cases(
     format: str = "fp8_block",
     routing: str = "uniform",
     whole_layer: bool = False,
-) -> list[Case]:
+) -> list[BenchCase]:
     """Each shape at each token count; by default the 12 standard cases."""
     counts = list(dict.fromkeys(tokens))
-    return [Case(SHAPES[name], n, format, routing, whole_layer) for name in dict.fromkeys(shapes) for n in counts]
+    return [BenchCase(SHAPES[name], n, format, routing, whole_layer) for name in dict.fromkeys(shapes) for n in counts]
 
 
-def draw_ids(case: Case) -> np.ndarray:
+def draw_ids(case: BenchCase) -> np.ndarray:
     """int32 [T, k]: each token's distinct global experts, drawn again until at least one slot is local.
 
     Skewed routing follows Zipf's law: the expert of rank r has weight 1 / r, and the ranks are shuffled.
@@ -116,16 +108,19 @@ def rows_per_expert(ids: np.ndarray, experts: int) -> np.ndarray:
     return np.bincount(ids[(ids >= 0) & (ids < experts)], minlength=experts)
 
 
-def floor_us(case: Case, ids: np.ndarray) -> float:
+def weight_formats(format: str) -> tuple[str, str]:
+    """That of gate and up, and that of down."""
+    return GGUF_MIXES.get(format, (format, format))
+
+
+def floor_us(case: BenchCase, ids: np.ndarray) -> float:
     """The larger of an H100's times to move what must move once, and to do the multiplications."""
-    shape = case.shape
+    shape, (gate, down) = case.shape, map(resolve_format, weight_formats(case.format))
     rows = rows_per_expert(ids, shape.experts)
-    code_bytes, rate = (1, FP8_OPERATIONS_PER_SECOND) if case.format == "fp8_block" else (2, HALF_OPERATIONS_PER_SECOND)
-    if case.format in GGUF_MIXES:
-        rate = FMA_OPERATIONS_PER_SECOND
-    expert_size = 3 * shape.hidden * shape.width
+    expert_bits = 2 * gate.stored_bits((shape.width, shape.hidden)) + down.stored_bits((shape.hidden, shape.width))
+    activation_bits = resolve_recipe(None, gate, "sm_90").activations.element_type.bits
+    token_bits = 16 if case.whole_layer else min(activation_bits, 16)
     tokens_read = np.count_nonzero((ids < shape.experts).any(axis=1))
-    moved = np.count_nonzero(rows) * expert_size * WEIGHT_BITS[case.format] / 8 + case.tokens * shape.hidden * 2
-    moved += tokens_read * shape.hidden * (2 if case.whole_layer else code_bytes)
-    operations = 2 * int(rows.sum()) * expert_size
-    return 1e6 * float(max(moved / BYTES_PER_SECOND, operations / rate))
+    bits = np.count_nonzero(rows) * expert_bits + shape.hidden * (tokens_read * token_bits + case.tokens * 16)
+    operations = 2 * int(rows.sum()) * 3 * shape.hidden * shape.width
+    return 1e6 * float(max(bits / 8 / BYTES_PER_SECOND, operations / OPERATIONS_PER_SECOND[activation_bits]))

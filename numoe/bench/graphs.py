@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from numoe.bench.results import KernelRun, Stage, stages_of
+from numoe.bench.results import KernelRun, KernelTime, stages_of
 
 REPLAYS = 25
 FLUSH_BYTES = 512 << 20  # Ten times an H100's L2.
@@ -63,7 +63,7 @@ def time_us(call: Callable[[], Any], replays: int = REPLAYS) -> float:
     return statistics.median(replay_times_us(capture(call), replays))
 
 
-def stage_times(captured: Captured) -> list[Stage]:
+def stage_times(captured: Captured) -> list[KernelTime]:
     """What each kernel adds to a replay. The profiler can slow later launches, so take other timings first."""
     flush = _flush_buffer()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -11,16 +11,17 @@ import torch
 
 import numoe
 from emulate.formats import resolve_format
-from numoe.bench.cases import GGUF_MIXES, Case, Shape, draw_ids
+from numoe.bench.cases import BenchCase, Shape, draw_ids, weight_formats
 
 BLOCK = 128
+# The formats that peers take. Their codes are drawn on the GPU; any other's come from its quantiser.
 _CODE_DTYPES = {"fp8_block": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp16": torch.float16}
-_DISTINCT_ROWS = 1021
+_DISTINCT_ROWS = 1021  # A prime, so that no two tiles are alike.
 _LARGEST_CODE = 448.0
 _CODE_DEVIATION = _LARGEST_CODE / 4  # The largest of a block of normal values is near four deviations.
 
 
-class Operand(NamedTuple):
+class ScaledTensor(NamedTuple):
     """Codes and, but for 16-bit types, their block scales."""
 
     data: torch.Tensor
@@ -30,18 +31,19 @@ class Operand(NamedTuple):
 class Batch(NamedTuple):
     """What the experts take: tokens in the activations' format, int32 ids and float32 routing weights."""
 
-    x: Operand
+    x: ScaledTensor
     ids: torch.Tensor
     weights: torch.Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
+class StackedWeights:
     """A layer's experts, which numoe and every peer read in place."""
 
     format: str
-    gate_up: Operand  # [E, 2I, H], the gate first.
-    down: Operand  # [E, H, I]
+    gate_up: ScaledTensor  # [E, 2I, H], the gate first.
+    down: ScaledTensor  # [E, H, I]
+    global_scales: tuple[float | None, float | None] = (None, None)
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -49,22 +51,21 @@ class Weights:
 
     @cached_property
     def experts(self) -> Any:
-        options = {"global_scale": 1.0} if self.format == "nvfp4" else {}
-        first, last = GGUF_MIXES.get(self.format, (self.format, self.format))
-        gate_up, down = numoe.Quantized(*self.gate_up, first, **options), numoe.Quantized(*self.down, last, **options)
+        parts = zip((self.gate_up, self.down), weight_formats(self.format), self.global_scales, strict=True)
+        gate_up, down = (numoe.Quantized(*tensor, format, global_scale=scale) for tensor, format, scale in parts)
         return numoe.Experts.from_fused(gate_up, down)
 
     @cached_property
-    def in_bf16(self) -> "Weights":
-        return Weights("bf16", to_bf16(self.gate_up), to_bf16(self.down))
+    def in_bf16(self) -> "StackedWeights":
+        return StackedWeights("bf16", to_bf16(self.gate_up), to_bf16(self.down))
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
     """One case's arguments. `tokens` and `router` are set for the whole layer, and `batch` then follows from them."""
 
-    case: Case
-    weights: Weights
+    case: BenchCase
+    weights: StackedWeights
     batch: Batch
     tokens: torch.Tensor | None = None
     router: torch.Tensor | None = None
@@ -74,20 +75,24 @@ class Inputs:
         return self.batch.ids.cpu().numpy()
 
 
-def make_weights(shape: Shape, format: str = "fp8_block", *, device: str = "cuda") -> Weights:
+def make_weights(shape: Shape, format: str = "fp8_block", *, device: str = "cuda") -> StackedWeights:
     """Experts whose outputs are about as large as their inputs. Make them once for all of a shape's cases."""
     generator = torch.Generator(device).manual_seed(0)
-    draw = _random if format in _CODE_DTYPES else _random_gguf if format in GGUF_MIXES else _random_decoded
-    first, last = GGUF_MIXES.get(format, (format, format))
-    gate_up = draw((shape.experts, 2 * shape.width, shape.hidden), first, shape.hidden**-0.5, generator)
-    if format == "fp8_block" and gate_up.scales is not None:  # Blocks start anew in up, so there may be one more.
+    gate_up_size = shape.experts, 2 * shape.width, shape.hidden
+    down_size = shape.experts, shape.hidden, shape.width
+    if format not in _CODE_DTYPES:
+        first, last = weight_formats(format)
+        gate_up, gate_up_scale = _repeated_rows(gate_up_size, first, shape.hidden**-0.5, generator)
+        down, down_scale = _repeated_rows(down_size, last, shape.width**-0.5, generator)
+        return StackedWeights(format, gate_up, down, (gate_up_scale, down_scale))
+    gate_up = _random(gate_up_size, format, shape.hidden**-0.5, generator)
+    if gate_up.scales is not None:  # Blocks start anew in up, so there may be one more.
         blocks = math.ceil(shape.width / BLOCK)
         gate_up = gate_up._replace(scales=torch.cat([gate_up.scales[:, :blocks], gate_up.scales[:, -blocks:]], dim=1))
-    down = draw((shape.experts, shape.hidden, shape.width), last, shape.width**-0.5, generator)
-    return Weights(format, gate_up, down)
+    return StackedWeights(format, gate_up, _random(down_size, format, shape.width**-0.5, generator))
 
 
-def make_inputs(case: Case, weights: Weights) -> Inputs:
+def make_inputs(case: BenchCase, weights: StackedWeights) -> Inputs:
     shape, device = case.shape, weights.down.data.device
     generator = torch.Generator(device).manual_seed(case.tokens)
     normal = partial(torch.randn, generator=generator, device=device)
@@ -119,27 +124,27 @@ def route_and_quantize(tokens: torch.Tensor, router: torch.Tensor, top_k: int, f
     return Batch(quantize_tokens(tokens, format), *numoe.route(logits, numoe.Routing(top_k=top_k)))
 
 
-def quantize_tokens(tokens: torch.Tensor, format: str) -> Operand:
+def quantize_tokens(tokens: torch.Tensor, format: str) -> ScaledTensor:
     if format != "fp8_block":
-        return Operand(tokens.to(_CODE_DTYPES.get(format, torch.bfloat16)))
+        return ScaledTensor(tokens.to(_CODE_DTYPES.get(format, torch.bfloat16)))
     quantized = numoe.quantize(tokens, format, role="activation")
-    return Operand(quantized.data, quantized.scales)
+    return ScaledTensor(quantized.data, quantized.scales)
 
 
-def to_bf16(operand: Operand) -> Operand:
+def to_bf16(operand: ScaledTensor) -> ScaledTensor:
     """The values of tokens [T, H] or of weights [E, N, K]."""
     data, scales = operand
     if scales is None:
-        return Operand(data.to(torch.bfloat16))
+        return ScaledTensor(data.to(torch.bfloat16))
     if data.ndim == 2:
-        return Operand((data.float() * scales.repeat_interleave(BLOCK, 1)).to(torch.bfloat16))
+        return ScaledTensor((data.float() * scales.repeat_interleave(BLOCK, 1)).to(torch.bfloat16))
     values = torch.empty_like(data, dtype=torch.bfloat16)
     for expert, codes in enumerate(data):
-        values[expert] = to_bf16(Operand(codes, scales[expert].repeat_interleave(BLOCK, 0))).data
-    return Operand(values)
+        values[expert] = to_bf16(ScaledTensor(codes, scales[expert].repeat_interleave(BLOCK, 0))).data
+    return ScaledTensor(values)
 
 
-def _random(size: tuple[int, ...], format: str, deviation: float, generator: torch.Generator) -> Operand:
+def _random(size: tuple[int, ...], format: str, deviation: float, generator: torch.Generator) -> ScaledTensor:
     """Normal tokens [T, H] or weights [E, N, K]. Scales differ between blocks, so that a misread one shows."""
     device, scaled = generator.device, format == "fp8_block"
     data = torch.empty(size, dtype=_CODE_DTYPES[format], device=device)
@@ -147,26 +152,26 @@ def _random(size: tuple[int, ...], format: str, deviation: float, generator: tor
         values = torch.randn(matrix.shape, generator=generator, device=device)
         matrix.copy_(values.mul_(_CODE_DEVIATION if scaled else deviation).clamp_(-_LARGEST_CODE, _LARGEST_CODE))
     if not scaled:
-        return Operand(data)
+        return ScaledTensor(data)
     blocks = (size[0], *(-(-length // BLOCK) for length in size[1:]))
-    return Operand(data, (torch.rand(blocks, generator=generator, device=device) + 0.5) * (deviation / _CODE_DEVIATION))
+    return ScaledTensor(
+        data, (torch.rand(blocks, generator=generator, device=device) + 0.5) * (deviation / _CODE_DEVIATION)
+    )
 
 
-def _random_decoded(size: tuple[int, ...], format: str, deviation: float, generator: torch.Generator) -> Operand:
-    """MX or NV weights, as bytes: normal FP8 codes or uniform FP4 ones, under scales of two sizes."""
-    layout = resolve_format(format)
-    random_bytes = partial(torch.randint, generator=generator, device=generator.device, dtype=torch.uint8)
-    if layout.packed:
-        data, code_deviation = random_bytes(256, layout.data_shape(size)), 3.0
-    else:
-        data, code_deviation = _random(size, "fp8_block", deviation, generator).data, _CODE_DEVIATION
-    lower = np.array(2.0 ** math.floor(math.log2(deviation / code_deviation))).astype(layout.scale_dtype)
-    code = max(int(lower.view(np.uint8)), 1)
-    return Operand(data, random_bytes(code, code + 2, layout.scale_shape(size)))
+def _repeated_rows(
+    size: tuple[int, int, int], format: str, deviation: float, generator: torch.Generator
+) -> tuple[ScaledTensor, float | None]:
+    """Normal weights and their global scale. The CPU quantises a few rows, which repeat all through the experts."""
+    device, (experts, rows, columns) = generator.device, size
+    values = torch.randn(_DISTINCT_ROWS, columns, generator=generator, device=device).cpu() * deviation
+    quantized = numoe.quantize(values, format, backend="emulate")
 
+    def repeated(part: torch.Tensor, count: int) -> torch.Tensor:
+        chosen = torch.arange(experts * count, device=device) % len(part)
+        return part.view(torch.uint8).to(device)[chosen].view(experts, count, -1).view(part.dtype)
 
-def _random_gguf(size: tuple[int, ...], format: str, deviation: float, generator: torch.Generator) -> Operand:
-    """These are quantised on the CPU, so an odd number of rows is repeated all through the experts."""
-    values = torch.randn(_DISTINCT_ROWS, size[-1], generator=generator, device=generator.device).cpu() * deviation
-    rows = numoe.quantize(values, format, backend="emulate").data.to(generator.device)
-    return Operand(rows[torch.arange(size[0] * size[1], device=rows.device) % _DISTINCT_ROWS].view(*size[:2], -1))
+    scale_shape = resolve_format(format).scale_shape(size)
+    scales = None if scale_shape is None else repeated(quantized.scales, scale_shape[1])
+    global_scale = None if quantized.global_scale is None else float(quantized.global_scale.mean())
+    return ScaledTensor(repeated(quantized.data, rows), scales), global_scale

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from numoe.bench.cases import Case
+from numoe.bench.cases import BenchCase
 from numoe.bench.results import ERROR_LIMITS, Row, Run, geometric_mean
 from numoe.tables import table_lines
 
@@ -13,7 +13,7 @@ _PEER_WIDTH = 13
 _COLUMNS = ("vs best", "floor", "x floor", "scratch MiB", "host us")
 
 
-def heading(run: Run, case: Case) -> str:
+def heading(run: Run, case: BenchCase) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     lines = [f"{run.title(case)} ({versions})"]
     lines += [f"{name} is left out: {reason}" for name, reason in run.absent_peers.items()]
@@ -72,7 +72,7 @@ def _figure(value: float | None, spec: str) -> str:
 
 
 def _peer_cell(row: Row, peer: str) -> str:
-    if best := row.best_trial(peer):
+    if best := row.best_timing(peer):
         return f"{best.time_us:.0f} ({best.gemms_us:.0f})"
     return "failed" if row.peers.get(peer) else "-"
 
@@ -96,8 +96,8 @@ def _stages(row: Row) -> str:
 
 
 def _settings(row: Row) -> str:
-    trials = [(peer, trial) for peer in row.peers if (trial := row.best_trial(peer))]
-    parts = [f"{peer} {t.setting}: {'unchecked' if t.error is None else format(t.error, '.2%')}" for peer, t in trials]
+    timings = [(peer, timing) for peer in row.peers if (timing := row.best_timing(peer))]
+    parts = [f"{peer} {t.setting}: {'unchecked' if t.error is None else format(t.error, '.2%')}" for peer, t in timings]
     return _labelled(row, parts, "; ")
 
 
@@ -106,7 +106,8 @@ def _failures(rows: list[Row]) -> list[str]:
     struck: dict[str, list[str]] = {}
     for row in rows:
         failed = {"numoe": row.failure, "profiler": row.profile_failure}
-        failed |= {f"{peer} ({trial.setting})": trial.failure for peer, trials in row.peers.items() for trial in trials}
+        for peer, timings in row.peers.items():
+            failed |= {f"{peer} ({timing.setting})": timing.failure for timing in timings}
         for who, failure in failed.items():
             if failure:
                 struck.setdefault(f"{who}: {failure}", []).append(str(row.case))

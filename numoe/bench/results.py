@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numoe.bench.cases import GGUF_MIXES, Case
+from numoe.bench.cases import GGUF_MIXES, BenchCase
 from numoe.outputs import FileKind
 
 JSON_VERSION = 1
@@ -25,13 +25,13 @@ class KernelRun(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class KernelTime:
     kernel: str
     time_us: float
 
 
 @dataclass
-class Trial:
+class PeerTiming:
     """A peer in one of its settings. With a `failure`, its times do not count."""
 
     setting: str
@@ -45,23 +45,23 @@ class Trial:
 class Row:
     """One case. A figure is None where a failure kept it from being measured."""
 
-    case: Case
+    case: BenchCase
     floor_us: float | None = None
     time_us: float | None = None
     host_us: float | None = None
     scratch_bytes: int | None = None
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[KernelTime] = field(default_factory=list)
     failure: str | None = None
     profile_failure: str | None = None
-    peers: dict[str, list[Trial]] = field(default_factory=dict)
+    peers: dict[str, list[PeerTiming]] = field(default_factory=dict)
 
-    def best_trial(self, peer: str) -> Trial | None:
-        counted = [trial for trial in self.peers.get(peer, ()) if trial.failure is None and trial.time_us]
-        return min(counted, key=lambda trial: trial.time_us or 0, default=None)
+    def best_timing(self, peer: str) -> PeerTiming | None:
+        counted = [timing for timing in self.peers.get(peer, ()) if timing.failure is None and timing.time_us]
+        return min(counted, key=lambda timing: timing.time_us or 0, default=None)
 
     def peer_us(self, peer: str) -> float | None:
-        trial = self.best_trial(peer)
-        return trial.time_us if trial else None
+        timing = self.best_timing(peer)
+        return timing.time_us if timing else None
 
     @property
     def speedup(self) -> float | None:
@@ -82,7 +82,7 @@ class Run:
     absent_peers: dict[str, str]  # Why each could not be loaded.
     rows: list[Row] = field(default_factory=list)
 
-    def title(self, case: Case) -> str:
+    def title(self, case: BenchCase) -> str:
         """`case` is any of the run's: they differ only in shape and tokens."""
         scope = "whole layer" if case.whole_layer else f"experts, {case.routing} routing"
         return f"{self.gpu}: {case.format} {scope}" + (f", tactic {self.tactic}" if self.tactic else "")
@@ -103,7 +103,7 @@ def geometric_mean(ratios: Iterable[float | None]) -> float | None:
     return statistics.geometric_mean(measured) if measured else None
 
 
-def stages_of(replays: list[list[KernelRun]]) -> list[Stage]:
+def stages_of(replays: list[list[KernelRun]]) -> list[KernelTime]:
     """The median time that each kernel adds to a replay.
 
     A kernel may start before the one ahead of it ends and then wait, so it is charged from that end to its own.
@@ -114,7 +114,7 @@ def stages_of(replays: list[list[KernelRun]]) -> list[Stage]:
         raise RuntimeError("torch.profiler recorded no kernels")
     whole = [replay for replay in replays if len(replay) == kernels]
     added = zip(*map(_added_times, whole), strict=True)
-    return [Stage(run.name, statistics.median(times)) for run, times in zip(whole[0], added, strict=True)]
+    return [KernelTime(run.name, statistics.median(times)) for run, times in zip(whole[0], added, strict=True)]
 
 
 def _added_times(replay: list[KernelRun]) -> list[float]:

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from numoe.bench import graphs, peers
-from numoe.bench.cases import Case, floor_us
+from numoe.bench.cases import BenchCase, floor_us
 from numoe.bench.inputs import Inputs, make_inputs, make_weights, numoe_call, route_and_quantize
-from numoe.bench.results import ERROR_LIMITS, Row, Trial
+from numoe.bench.results import ERROR_LIMITS, PeerTiming, Row
 
 
 def load_peers(names: Sequence[str], vllm_path: Path | None) -> tuple[dict[str, peers.Peer], dict[str, str]]:
@@ -24,11 +24,11 @@ def load_peers(names: Sequence[str], vllm_path: Path | None) -> tuple[dict[str, 
 
 
 def measure(
-    cases: Sequence[Case],
+    cases: Sequence[BenchCase],
     loaded: dict[str, peers.Peer],
     *,
     tactic: str | None = None,
-    crashes: dict[tuple[Case, str], str] | None = None,
+    crashes: dict[tuple[BenchCase, str], str] | None = None,
     finished: Callable[[Row], None] = lambda _: None,
 ) -> list[Row]:
     """`crashes` says which peers to keep away from which cases, and why. `finished` gets each row once it is timed."""
@@ -45,7 +45,7 @@ def measure(
             ours = _time_numoe(row, inputs, tactic)
             for name, peer in loaded.items():
                 crash = (crashes or {}).get((row.case, name))
-                row.peers[name] = [Trial("not run", failure=crash)] if crash else _try_peer(peer, inputs, ours)
+                row.peers[name] = [PeerTiming("not run", failure=crash)] if crash else _try_peer(peer, inputs, ours)
         except Exception as error:
             row.failure = row.failure or one_line(error)
         finished(row)
@@ -91,27 +91,29 @@ def _time_numoe(row: Row, inputs: Inputs, tactic: str | None) -> torch.Tensor | 
         return None
 
 
-def _try_peer(peer: peers.Peer, inputs: Inputs, ours: torch.Tensor | None) -> list[Trial]:
+def _try_peer(peer: peers.Peer, inputs: Inputs, ours: torch.Tensor | None) -> list[PeerTiming]:
     try:
         settings = peer.settings(inputs)
     except Exception as error:
-        return [Trial("no setting", failure=one_line(error))]
+        return [PeerTiming("no setting", failure=one_line(error))]
     return [_try_setting(setting, build, inputs, ours) for setting, build in settings.items()]
 
 
-def _try_setting(setting: str, build: Callable[[], peers.Pipeline], inputs: Inputs, ours: torch.Tensor | None) -> Trial:
-    trial, limit = Trial(setting), ERROR_LIMITS[inputs.case.format]
+def _try_setting(
+    setting: str, build: Callable[[], peers.Pipeline], inputs: Inputs, ours: torch.Tensor | None
+) -> PeerTiming:
+    timing, limit = PeerTiming(setting), ERROR_LIMITS[inputs.case.format]
     try:
         pipeline = build()
         captured = graphs.capture(peer_call(pipeline, inputs))
-        trial.time_us = graphs.rested_time_us(captured)
-        trial.gemms_us = graphs.rested_time_us(graphs.capture(pipeline.gemms))
+        timing.time_us = graphs.rested_time_us(captured)
+        timing.gemms_us = graphs.rested_time_us(graphs.capture(pipeline.gemms))
         if not captured.result.isfinite().all():
-            trial.failure = "its output is not finite"
+            timing.failure = "its output is not finite"
         elif ours is not None:
-            trial.error = relative_error(captured.result, ours)
-            if trial.error > limit:
-                trial.failure = f"its output is {trial.error:.1%} from numoe's; the limit is {limit:.0%}"
+            timing.error = relative_error(captured.result, ours)
+            if timing.error > limit:
+                timing.failure = f"its output is {timing.error:.1%} from numoe's; the limit is {limit:.0%}"
     except Exception as error:
-        trial.failure = one_line(error)
-    return trial
+        timing.failure = one_line(error)
+    return timing

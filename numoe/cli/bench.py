@@ -80,7 +80,7 @@ def _chosen_peers(arguments: argparse.Namespace) -> list[str]:
     return [name for name in suited if name in arguments.peers]
 
 
-def _measure(chosen: list[cases.Case], arguments: argparse.Namespace) -> Run:
+def _measure(chosen: list[cases.BenchCase], arguments: argparse.Namespace) -> Run:
     import torch
 
     from numoe.bench import rehearsal, runner

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from numoe import tactics
-from numoe.bench.cases import ROUTINGS, Case, Shape
+from numoe.bench.cases import ROUTINGS, BenchCase, Shape
 from numoe.bench.timing import require_torch_gpu
 from numoe.cli.preconditions import require_gpu
 from numoe.cli.shapes import add_shape_arguments, describe, problem_of, shape_of
@@ -78,7 +78,7 @@ def _timer(shape: Shape, format: str, routing: str) -> Callable[[int, list[str]]
     weights = inputs.make_weights(shape, format)
 
     def times(tokens: int, names: list[str]) -> dict[str, float]:
-        arguments = inputs.make_inputs(Case(shape, tokens, format, routing), weights)
+        arguments = inputs.make_inputs(BenchCase(shape, tokens, format, routing), weights)
         calls = {name: inputs.numoe_call(arguments, tactic=name) for name in names}
         return {name: graphs.rested_time_us(graphs.capture(call)) for name, call in calls.items()}
 

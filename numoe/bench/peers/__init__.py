@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,8 +12,13 @@ if TYPE_CHECKING:
 
     from numoe.bench.inputs import Batch, Inputs
 
-_MODULES = {"vllm": "vllm_triton", "deepgemm": "deepgemm", "torch": "torch_grouped"}
-NAMES, GGUF_NAMES = tuple(_MODULES), ("per_expert",)
+_CLASSES = {  # By name, since each needs libraries of its own.
+    "vllm": "vllm_triton:VllmPeer",
+    "deepgemm": "deepgemm:DeepGemmPeer",
+    "torch": "torch_grouped:TorchPeer",
+    "per_expert": "per_expert:PerExpertPeer",
+}
+NAMES, GGUF_NAMES = ("vllm", "deepgemm", "torch"), ("per_expert",)
 
 
 class Pipeline(Protocol):
@@ -35,5 +40,5 @@ class Peer(Protocol):
 
 
 def load(name: str, vllm_path: Path | None = None) -> Peer:
-    module = import_module(f"{__name__}.{_MODULES.get(name, name)}")
-    return module.Peer(vllm_path) if name == "vllm" else module.Peer()
+    peer = pkgutil.resolve_name(f"{__name__}.{_CLASSES[name]}")
+    return peer(vllm_path) if name == "vllm" else peer()

@@ -6,29 +6,31 @@ from functools import partial
 import deep_gemm
 import torch
 
-from numoe.bench.inputs import Batch, Inputs, Operand
+from numoe.bench.inputs import Batch, Inputs, ScaledTensor
 from numoe.bench.peers import Pipeline, glue
 
 
-class Peer:
+class DeepGemmPeer:
     version: str = deep_gemm.__version__
 
     def settings(self, inputs: Inputs) -> dict[str, Callable[[], Pipeline]]:
         if inputs.case.format == "fp16":
             return {}
         return {
-            ("masked" if masked else "contiguous") + (", PDL" if pdl else ""): partial(_Pipeline, inputs, masked, pdl)
+            ("masked" if masked else "contiguous") + (", PDL" if pdl else ""): partial(
+                _DeepGemmPipeline, inputs, masked, pdl
+            )
             for masked in (False, True)
             for pdl in (False, True)
         }
 
 
-class _Pipeline:
+class _DeepGemmPipeline:
     def __init__(self, inputs: Inputs, masked: bool, pdl: bool) -> None:
         shape, x = inputs.case.shape, inputs.batch.x
         self.format, self.weights, self.masked, self.pdl = inputs.case.format, inputs.weights, masked, pdl
         align = int(deep_gemm.get_mk_alignment_for_contiguous_layout())
-        self.layout = glue.Layout(
+        self.layout = glue.SortedRows(
             inputs.batch.ids, shape.experts, align=align, slabs=masked, label=None if masked else "experts"
         )
         rows = self.layout.rows
@@ -51,7 +53,7 @@ class _Pipeline:
         self._gemm(self.gathered, self.weights.gate_up, self.gate_up)
         self._gemm(self.activated, self.weights.down, self.down)
 
-    def _gemm(self, a: Operand, b: Operand, out: torch.Tensor) -> None:
+    def _gemm(self, a: ScaledTensor, b: ScaledTensor, out: torch.Tensor) -> None:
         layout = self.layout
         deep_gemm.set_pdl(self.pdl)
         if self.masked:

@@ -10,13 +10,13 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from numoe.bench.cases import rows_per_expert
-from numoe.bench.inputs import BLOCK, Operand
+from numoe.bench.inputs import BLOCK, ScaledTensor
 from numoe.bench.peers import glue_kernels
 
 SMALL_CHUNK, LARGE_CHUNK = 128, 1024  # Slots that one program sorts.
 
 
-class Layout:
+class SortedRows:
     """Rows sorted by expert, each expert's run padded to a multiple of `align`.
 
     `slabs` gives every expert the same number of rows. `label` adds the slot of each row and the expert of each
@@ -64,15 +64,15 @@ class Layout:
         )  # fmt: skip
 
 
-def operand_buffer(like: Operand, rows: int, columns: int, slab: int = 1) -> Operand:
+def operand_buffer(like: ScaledTensor, rows: int, columns: int, slab: int = 1) -> ScaledTensor:
     """Rows in the format of `like`. Their scales are [rows / slab, slab, blocks], with a slab's rows adjacent."""
     data = torch.zeros((rows, columns), dtype=like.data.dtype, device=like.data.device)
     if like.scales is None:
-        return Operand(data)
-    return Operand(data, like.scales.new_zeros((rows // slab, cdiv(columns, BLOCK), slab)).transpose(1, 2))
+        return ScaledTensor(data)
+    return ScaledTensor(data, like.scales.new_zeros((rows // slab, cdiv(columns, BLOCK), slab)).transpose(1, 2))
 
 
-def gather(x: Operand, layout: Layout, out: Operand) -> None:
+def gather(x: ScaledTensor, layout: SortedRows, out: ScaledTensor) -> None:
     tokens, hidden = x.data.shape
     rows, columns = (16 if layout.live > 1024 else 4), 512
     glue_kernels.gather_rows[(cdiv(layout.live, rows) * cdiv(hidden, columns),)](
@@ -81,7 +81,7 @@ def gather(x: Operand, layout: Layout, out: Operand) -> None:
     )  # fmt: skip
 
 
-def activate(gate_up: torch.Tensor, live_rows: torch.Tensor, out: Operand) -> None:
+def activate(gate_up: torch.Tensor, live_rows: torch.Tensor, out: ScaledTensor) -> None:
     """SwiGLU of the listed rows, quantised if `out` has scales."""
     live, width = len(live_rows), out.data.shape[1]
     rows = 32 if live > 1024 else 8
@@ -106,5 +106,5 @@ def combine(
     return out
 
 
-def _slab(operand: Operand) -> int:
+def _slab(operand: ScaledTensor) -> int:
     return 1 if operand.scales is None else operand.scales.shape[1]

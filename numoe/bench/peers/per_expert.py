@@ -13,17 +13,17 @@ from numoe.bench.inputs import Batch, Inputs
 from numoe.bench.peers import Pipeline
 
 
-class Peer:
+class PerExpertPeer:
     version: str = "with numoe's kernels"
 
     def __init__(self, backend: str = "cuda") -> None:
         self.backend = backend
 
     def settings(self, inputs: Inputs) -> dict[str, Callable[[], Pipeline]]:
-        return {"two launches each": partial(_Pipeline, inputs, self.backend)}
+        return {"two launches each": partial(_PerExpertPipeline, inputs, self.backend)}
 
 
-class _Pipeline:
+class _PerExpertPipeline:
     format = "bf16"
 
     def __init__(self, inputs: Inputs, backend: str) -> None:

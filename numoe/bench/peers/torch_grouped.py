@@ -5,25 +5,25 @@ from functools import partial
 
 import torch
 
-from numoe.bench.inputs import Batch, Inputs, Operand, to_bf16
+from numoe.bench.inputs import Batch, Inputs, ScaledTensor, to_bf16
 from numoe.bench.peers import Pipeline, glue
 
 
-class Peer:
+class TorchPeer:
     version: str = str(torch.__version__)
 
     def settings(self, inputs: Inputs) -> dict[str, Callable[[], Pipeline]]:
-        return {"bf16": partial(_Pipeline, inputs)}
+        return {"bf16": partial(_TorchPipeline, inputs)}
 
 
-class _Pipeline:
+class _TorchPipeline:
     format = "bf16"
 
     def __init__(self, inputs: Inputs) -> None:
         shape = inputs.case.shape
         self.weights = inputs.weights.in_bf16
-        self.x = to_bf16(inputs.batch.x if inputs.tokens is None else Operand(inputs.tokens))
-        self.layout = glue.Layout(inputs.batch.ids, shape.experts)
+        self.x = to_bf16(inputs.batch.x if inputs.tokens is None else ScaledTensor(inputs.tokens))
+        self.layout = glue.SortedRows(inputs.batch.ids, shape.experts)
         rows = self.layout.rows + 1  # torch asks that the last offset be less than the number of rows.
         self.gathered = glue.operand_buffer(self.x, rows, shape.hidden)
         self.activated = glue.operand_buffer(self.x, rows, shape.width)
@@ -40,5 +40,5 @@ class _Pipeline:
         self._gemm(self.gathered, self.weights.gate_up)
         self._gemm(self.activated, self.weights.down)
 
-    def _gemm(self, a: Operand, b: Operand) -> torch.Tensor:
+    def _gemm(self, a: ScaledTensor, b: ScaledTensor) -> torch.Tensor:
         return torch._grouped_mm(a.data, b.data.transpose(1, 2), offs=self.layout.ends)

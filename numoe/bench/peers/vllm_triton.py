@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from numoe.bench.inputs import BLOCK, Batch, Inputs, Operand, Weights, quantize_tokens
+from numoe.bench.inputs import BLOCK, Batch, Inputs, ScaledTensor, StackedWeights, quantize_tokens
 from numoe.bench.peers import Pipeline, glue
 from numoe.bench.peers.vllm_source import VllmSource
 
 
-class Peer:
+class VllmPeer:
     def __init__(self, path: Path | None = None) -> None:
         self.source = VllmSource(path)
         self.version = f"fused_moe.py {self.source.digest}"
@@ -31,7 +31,7 @@ class Peer:
                 if config and {**config, "SPLIT_K": 1} not in configs.values():
                     configs[f"{kind} for T={tokens}"] = {**config, "SPLIT_K": 1}
         sorts = (True, False) if _may_skip_sort(inputs.batch.ids, shape.global_experts) else (True,)
-        build = partial(_Pipeline, self.source, inputs.weights, inputs.batch)
+        build = partial(_VllmPipeline, self.source, inputs.weights, inputs.batch)
         return {
             name + ("" if sort else ", no sort"): partial(build, config, sort)
             for name, config in configs.items()
@@ -53,18 +53,20 @@ def load_kernel(path: Path | str | None = None) -> Callable[..., torch.Tensor]:
             return torch.zeros_like(x)
         count = len(fused.down.data)
         codes, scales = quantize_tokens(x.contiguous(), fused.format)
-        operand = Operand(codes, None if scales is None else scales.contiguous())
+        operand = ScaledTensor(codes, None if scales is None else scales.contiguous())
         batch = Batch(operand, ids.clamp(-1, count).int().contiguous(), weights.float().contiguous())
         config = source.default_config(len(ids), ids.shape[1], fused.down.data.shape, scales is not None)
-        return _Pipeline(source, fused, batch, config, not _may_skip_sort(ids, count))(batch).to(x.dtype)
+        return _VllmPipeline(source, fused, batch, config, not _may_skip_sort(ids, count))(batch).to(x.dtype)
 
     return kernel
 
 
-class _Pipeline:
+class _VllmPipeline:
     """vLLM gathers inside its first GEMM and weights inside its second. Its results stay in slot order."""
 
-    def __init__(self, source: VllmSource, weights: Weights, batch: Batch, config: dict[str, int], sort: bool) -> None:
+    def __init__(
+        self, source: VllmSource, weights: StackedWeights, batch: Batch, config: dict[str, int], sort: bool
+    ) -> None:
         self.invoke, self.weights, self.config = source.module.invoke_fused_moe_triton_kernel, weights, config
         self.format = weights.format
         self.experts, hidden, width = weights.down.data.shape
@@ -72,7 +74,7 @@ class _Pipeline:
         self.gate_up = ids.new_empty((*ids.shape, 2 * width), dtype=weights.result_dtype)
         self.activated = glue.operand_buffer(batch.x, ids.numel(), width)
         self.down = ids.new_empty((*ids.shape, hidden), dtype=weights.result_dtype)
-        self.layout = glue.Layout(ids, self.experts, align=tile, label="slots") if sort else None
+        self.layout = glue.SortedRows(ids, self.experts, align=tile, label="slots") if sort else None
         # The slot of each row, the expert of each tile and the number of rows.
         self.lists: tuple[torch.Tensor | None, ...]
         if self.layout:
@@ -95,7 +97,7 @@ class _Pipeline:
         self._gemm(self.batch.x, self.weights.gate_up, self.gate_up)
         self._gemm(self.activated, self.weights.down, self.down)
 
-    def _gemm(self, a: Operand, b: Operand, out: torch.Tensor) -> None:
+    def _gemm(self, a: ScaledTensor, b: ScaledTensor, out: torch.Tensor) -> None:
         second, scaled = out is self.down, b.scales is not None
         scales = None if a.scales is None else a.scales.view(len(a.data), -1)
         self.invoke(
@@ -112,7 +114,7 @@ def _may_skip_sort(ids: torch.Tensor, global_experts: int) -> bool:
     return 4 * ids.numel() <= global_experts
 
 
-def _fuse(experts: Any, device: torch.device) -> Weights:
+def _fuse(experts: Any, device: torch.device) -> StackedWeights:
     parts = (experts.gate, experts.up, experts.down)
     format, width = str(experts.gate.format), experts.gate.shape[1]
     if format not in ("fp8_block", "bf16", "fp16") or experts.activation != "silu":
@@ -122,9 +124,11 @@ def _fuse(experts: Any, device: torch.device) -> Weights:
     gate, up, down = (_on_device(part.data, device) for part in parts)
     gate_up = torch.cat([gate.view(torch.uint8), up.view(torch.uint8)], dim=1).view(gate.dtype)
     if format != "fp8_block":
-        return Weights(format, Operand(gate_up), Operand(down))
+        return StackedWeights(format, ScaledTensor(gate_up), ScaledTensor(down))
     gate_scales, up_scales, down_scales = (_on_device(part.scales, device) for part in parts)
-    return Weights(format, Operand(gate_up, torch.cat([gate_scales, up_scales], dim=1)), Operand(down, down_scales))
+    return StackedWeights(
+        format, ScaledTensor(gate_up, torch.cat([gate_scales, up_scales], dim=1)), ScaledTensor(down, down_scales)
+    )
 
 
 def _on_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -15,7 +15,7 @@ from triton.runtime import interpreter
 
 import numoe
 from numoe.bench import peers, runner
-from numoe.bench.cases import Case, Shape
+from numoe.bench.cases import BenchCase, Shape
 from numoe.bench.inputs import make_inputs, make_weights, numoe_call
 from numoe.bench.peers import glue, vllm_triton
 
@@ -96,7 +96,7 @@ def kernel_error(vllm_path):
 if __name__ == "__main__":
     install_stand_ins()
     glue.SMALL_CHUNK, glue.LARGE_CHUNK = 8, 16  # The interpreter sorts slowly; 20 tokens then make three chunks.
-    errors = dict(pipeline_errors(Case(SHAPE, 20), peers.NAMES, sys.argv[1]))
-    errors |= pipeline_errors(Case(SHAPE, 1, "bf16"), peers.NAMES, sys.argv[1])
-    errors |= pipeline_errors(Case(SHAPE, 3, whole_layer=True), ["deepgemm"], sys.argv[1])
+    errors = dict(pipeline_errors(BenchCase(SHAPE, 20), peers.NAMES, sys.argv[1]))
+    errors |= pipeline_errors(BenchCase(SHAPE, 1, "bf16"), peers.NAMES, sys.argv[1])
+    errors |= pipeline_errors(BenchCase(SHAPE, 3, whole_layer=True), ["deepgemm"], sys.argv[1])
     print(json.dumps(errors | {"kernel": kernel_error(sys.argv[1])}))

@@ -3,7 +3,7 @@
 import vllm.envs as envs
 from vllm.platforms import current_platform
 
-from numoe.bench.inputs import Operand
+from numoe.bench.inputs import ScaledTensor
 
 
 def get_default_config(*_):
@@ -26,8 +26,10 @@ def invoke_fused_moe_triton_kernel(
         if expert == -1:
             out[slots] = 0
             continue
-        matrix = _values(Operand(b[expert], None if b_scales is None else b_scales[expert].repeat_interleave(128, 0)))
-        product = _values(Operand(a, a_scales))[[slot // top_k for slot in slots]] @ matrix.T
+        matrix = _values(
+            ScaledTensor(b[expert], None if b_scales is None else b_scales[expert].repeat_interleave(128, 0))
+        )
+        product = _values(ScaledTensor(a, a_scales))[[slot // top_k for slot in slots]] @ matrix.T
         out[slots] = (product * weights.view(-1, 1)[slots] if mul_routed_weight else product).to(out.dtype)
 
 

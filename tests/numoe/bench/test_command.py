@@ -40,7 +40,7 @@ def test_a_small_run_measures_everything(words, tmp_path):
     (row,) = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert row["over_floor"] > 1 and row["scratch_bytes"] > 0 and row["host_us"] > 0
     assert 0.5 < sum(stage["time_us"] for stage in row["stages"]) / row["time_us"] < 1.5
-    assert [trial["failure"] for trial in row["peers"]["torch"]] == [None]
+    assert [timing["failure"] for timing in row["peers"]["torch"]] == [None]
 
 
 def test_ctrl_c_keeps_the_rows_measured_so_far(monkeypatch, tmp_path):

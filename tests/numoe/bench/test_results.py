@@ -5,17 +5,34 @@ import pytest
 from numoe.bench import report
 from numoe.bench.cases import make_cases
 from numoe.bench.plot import draw
-from numoe.bench.results import KernelRun, Row, Run, Stage, Trial, stages_of
+from numoe.bench.results import KernelRun, KernelTime, PeerTiming, Row, Run, stages_of
 
 
 @pytest.fixture
 def run():
     """Made-up figures."""
     first, second, third = make_cases(["qwen3"], [1, 16, 128])
-    trials = [Trial("slow", 50, 45, 0.01), Trial("fast", 40, 30, 0.01), Trial("wrong", 1, 1, 0.9, "its output is off")]
+    timings = [
+        PeerTiming("slow", 50, 45, 0.01),
+        PeerTiming("fast", 40, 30, 0.01),
+        PeerTiming("wrong", 1, 1, 0.9, "its output is off"),
+    ]
     rows = [
-        Row(first, 10, 20, 30, 2**20, [Stage("gate_up", 12)], peers={"vllm": trials, "torch": [Trial("bf16", 90, 80)]}),
-        Row(second, 10, 80, peers={"vllm": [Trial("broken", failure="no luck")], "torch": [Trial("bf16", 640, 600)]}),
+        Row(
+            first,
+            10,
+            20,
+            30,
+            2**20,
+            [KernelTime("gate_up", 12)],
+            peers={"vllm": timings, "torch": [PeerTiming("bf16", 90, 80)]},
+        ),
+        Row(
+            second,
+            10,
+            80,
+            peers={"vllm": [PeerTiming("broken", failure="no luck")], "torch": [PeerTiming("bf16", 640, 600)]},
+        ),
         Row(third, 10, failure="ValueError: refused"),
     ]
     return Run("A GPU", {"torch": "2"}, None, ["vllm", "torch"], {"deepgemm": "not installed"}, rows)
@@ -51,7 +68,7 @@ def test_an_overlapping_kernel_is_charged_from_the_end_before():
         return [KernelRun(name, start + begin, start + end) for name, (begin, end) in spans.items()]
 
     replays = [[], replay(0, 99)[1:], replay(100, 25), replay(200, 26), replay(300, 90)]
-    assert stages_of(replays) == [Stage("sort", 5), Stage("gemm", 21), Stage("scatter", 3)]
+    assert stages_of(replays) == [KernelTime("sort", 5), KernelTime("gemm", 21), KernelTime("scatter", 3)]
     with pytest.raises(RuntimeError, match="no kernels"):
         stages_of([[], []])
 

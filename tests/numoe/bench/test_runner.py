@@ -10,11 +10,11 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from numoe.bench import graphs, inputs, runner  # noqa: E402
-from numoe.bench.cases import Case, Shape  # noqa: E402
-from numoe.bench.results import Stage  # noqa: E402
+from numoe.bench.cases import BenchCase, Shape  # noqa: E402
+from numoe.bench.results import KernelTime  # noqa: E402
 
 SHAPE = Shape("small", experts=2, global_experts=4, top_k=2, hidden=128, width=128)
-CASES = [Case(SHAPE, 1), Case(SHAPE, 2)]
+CASES = [BenchCase(SHAPE, 1), BenchCase(SHAPE, 2)]
 
 
 def profiled(name, start, end, device=torch.autograd.DeviceType.CUDA):
@@ -59,8 +59,8 @@ def test_a_row_holds_every_figure():
     row = runner.measure(CASES[:1], {"peer": peer_off_by(near=1.01)})[0]
     assert (row.failure, row.time_us, row.scratch_bytes, row.speedup) == (None, 2000, 1000 - 128 * 2, 1)
     assert row.host_us > 0 and row.floor_us > 0
-    assert row.stages == [Stage("gemm", 10), Stage("scatter", 4)]
-    assert row.best_trial("peer").error == pytest.approx(0.01, rel=1e-3)
+    assert row.stages == [KernelTime("gemm", 10), KernelTime("scatter", 4)]
+    assert row.best_timing("peer").error == pytest.approx(0.01, rel=1e-3)
 
 
 def test_numoe_and_each_peer_start_from_the_same_pause(stand_in_gpu):
@@ -77,7 +77,7 @@ def test_failing_peers_spoil_nothing_else():
     assert first.peers["broken"][0].failure == "KeyError: 'gone'"
     raises, wrong, nan, right = first.peers["mixed"]
     assert raises.failure.startswith("TypeError") and "6.0%" in wrong.failure and "finite" in nan.failure
-    assert first.best_trial("mixed") is right
+    assert first.best_timing("mixed") is right
     assert (second.time_us, second.speedup, second.peers["mixed"][0].failure) == (2000, None, "it faulted")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import numoe
 from emulate.formats.ggml import TYPE_NAMES
-from numoe.bench.cases import BYTES_PER_SECOND, GGUF_MIXES, SHAPES, Case, Shape, floor_us
+from numoe.bench.cases import BYTES_PER_SECOND, GGUF_MIXES, SHAPES, BenchCase, Shape, floor_us
 
 emulated = partial(numoe.fused_experts, backend="emulate")
 
@@ -59,7 +59,7 @@ def test_what_the_fuzzer_refuses():
 
 def test_the_floor_counts_the_bytes_of_the_file():
     weights = 8 * 2048 * 512 // 256 * (144 + 144 + 210)
-    floor = floor_us(Case(SHAPES["qwen3.5"], 1, "q4_k_m"), np.arange(8)[None])
+    floor = floor_us(BenchCase(SHAPES["qwen3.5"], 1, "q4_k_m"), np.arange(8)[None])
     assert floor == pytest.approx(1e6 * (weights + 2 * 2 * 2048) / BYTES_PER_SECOND)
 
 
@@ -69,9 +69,12 @@ def test_a_launch_per_expert_computes_the_benchmarks_case(mix):
     from numoe.bench import inputs, runner
     from numoe.bench.peers import per_expert
 
-    case = Case(Shape("small", experts=3, global_experts=4, top_k=2, hidden=256, width=256), 5, mix)
+    case = BenchCase(Shape("small", experts=3, global_experts=4, top_k=2, hidden=256, width=256), 5, mix)
     given = inputs.make_inputs(case, inputs.make_weights(case.shape, mix, device="cpu"))
-    ours, (build,) = inputs.numoe_call(given, backend="emulate")(), per_expert.Peer("emulate").settings(given).values()
+    ours, (build,) = (
+        inputs.numoe_call(given, backend="emulate")(),
+        per_expert.PerExpertPeer("emulate").settings(given).values(),
+    )
     assert 0.05 < ours.float().std() < 2
     assert runner.relative_error(build()(given.batch), ours) < 0.01
 

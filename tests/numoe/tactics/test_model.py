@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from numoe import Format, tactics
-from numoe.bench.cases import Case, Shape, draw_ids, rows_per_expert
+from numoe.bench.cases import BenchCase, Shape, draw_ids, rows_per_expert
 from numoe.tactics import model
 from numoe.tactics.hardware import HARDWARE
 from numoe.tactics.tactic import tactics_for
@@ -49,7 +49,7 @@ def test_further_tiles_are_those_of_a_poisson_count(mean, tile_rows):
 
 @pytest.mark.parametrize(("tokens", "global_experts"), [(1, 512), (40, 512), (1000, 512), (1000, 2048)])
 def test_the_expected_load_is_that_of_drawn_routing(tokens, global_experts):
-    rows = rows_per_expert(draw_ids(Case(Shape("", 512, global_experts, 8, 32, 32), tokens)), 512)
+    rows = rows_per_expert(draw_ids(BenchCase(Shape("", 512, global_experts, 8, 32, 32), tokens)), 512)
     problem = model.Problem.of_experts("bf16", 512, 32, 32, 8 * tokens, top_k=8)
     load = model.expected_load(problem, 512 / global_experts)
     drawn = rows.sum(), np.count_nonzero(rows), np.ceil(rows / 16).sum()
