@@ -14,7 +14,7 @@ from numoe.cli.options import path_option
 from numoe.cli.preconditions import check_output, require_gpu
 from numoe.engine.backends import EVERY_ARCH, choose_backend
 from numoe.selftest import recording
-from numoe.selftest.checks import GGUF, LEVELS, Check, Outcome, list_checks
+from numoe.selftest.checks import GGUF, LEVELS, Outcome, SelfCheck, list_checks
 from numoe.selftest.plan import FORMATS
 from numoe.selftest.worker import run_checks
 from ptx.runtime.cuda import gpus
@@ -79,7 +79,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
         require_gpu("test", "--backend interpret")
 
 
-def _save(path: Path, header: dict[str, Any], checks: list[Check], outcomes: list[Outcome]) -> None:
+def _save(path: Path, header: dict[str, Any], checks: list[SelfCheck], outcomes: list[Outcome]) -> None:
     versions = {"python": platform.python_version(), "system": platform.system(), "numoe": __version__}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -3,21 +3,21 @@
 from numoe.fuzzing.blueprint import BLOCK, Blueprint
 from numoe.fuzzing.features import UNKNOWN
 from numoe.fuzzing.scale_probes import name_scale_fault
-from numoe.fuzzing.session import Session, Trial
+from numoe.fuzzing.session import Scenario, Session
 from numoe.fuzzing.symptoms import Symptom
 
 _ALIGNED_ROWS = 768  # A multiple of every usual tile.
 _CONFIRMATIONS = 3
 
 
-def diagnose(session: Session, trial: Trial, symptom: Symptom) -> str:
-    blueprint = trial.blueprint
+def diagnose(session: Session, scenario: Scenario, symptom: Symptom) -> str:
+    blueprint = scenario.blueprint
     named = {"changed_input": "changed_input", "unrepeatable": "determinism", "overwritten": "fresh_output"}
     if symptom.kind in named:
         return named[symptom.kind]
-    if trial.check == "capture":
-        return _name_capture_fault(session, trial, symptom)
-    if trial.check != "call" or symptom.kind == "hung":
+    if scenario.check == "capture":
+        return _name_capture_fault(session, scenario, symptom)
+    if scenario.check != "call" or symptom.kind == "hung":
         return UNKNOWN
     target = session.target.target
     if symptom.kind in ("raised", "crashed"):
@@ -77,20 +77,20 @@ def _replays(session: Session, blueprint: Blueprint, captured: Blueprint) -> boo
     return session.examine(session.build(blueprint), "capture", [session.build(captured)] * 2) is None
 
 
-def _name_capture_fault(session: Session, trial: Trial, symptom: Symptom) -> str:
-    if _replays(session, trial.blueprint, session.calls_before(trial)[-2]):
+def _name_capture_fault(session: Session, scenario: Scenario, symptom: Symptom) -> str:
+    if _replays(session, scenario.blueprint, session.calls_before(scenario)[-2]):
         return UNKNOWN if symptom.fatal else "capture"
-    return "graph_alignment" if _capture_needs_fixed_groups(session, trial, symptom) else "capture"
+    return "graph_alignment" if _capture_needs_fixed_groups(session, scenario, symptom) else "capture"
 
 
-def _capture_needs_fixed_groups(session: Session, trial: Trial, symptom: Symptom) -> bool:
+def _capture_needs_fixed_groups(session: Session, scenario: Scenario, symptom: Symptom) -> bool:
     """Replay leaves rows unwritten, or is right as long as the groups are aligned and the same as at capture."""
     result = session.target.results[-1]
     if symptom.rows and not symptom.seen[result][list(symptom.rows)].any():
         return True
     if session.target.target != "experts":
         return False
-    aligned = _aligned(session, trial.blueprint)
+    aligned = _aligned(session, scenario.blueprint)
     return _replays(session, aligned, aligned.but(batch=aligned.batch + 1))  # Other tokens, but the same ids.
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from numoe.fuzzing.blueprint import BLOCK, ROUTINGS, VALUES, Blueprint, Space
 from numoe.fuzzing.case import Case
-from numoe.fuzzing.session import Trial
+from numoe.fuzzing.session import Scenario
 
 _DRAWN_AT_ONCE = 50
 _CHECKS = ("call", "call", "call", "batch", "determinism", "capture", "fresh_output")
@@ -69,13 +69,13 @@ def sequences(draw: st.DrawFn, target: type[Case], space: Space, most: int = 2) 
     return [first] + [space.fit(first.but(batch=batch, **change)) for batch, change in enumerate(changes, 1)]
 
 
-def _stop(tokens: int, experts: int, top_k: int, hidden: int, width: int, style: str, check: str = "call") -> Trial:
+def _stop(tokens: int, experts: int, top_k: int, hidden: int, width: int, style: str, check: str = "call") -> Scenario:
     """`style` is the values, the routing and any extras."""
     values, routing, *extras = style.split()
-    return Trial(Blueprint(tokens, experts, top_k, hidden, width, routing, values, frozenset(extras)), check)
+    return Scenario(Blueprint(tokens, experts, top_k, hidden, width, routing, values, frozenset(extras)), check)
 
 
-def _tour(target: type[Case]) -> Iterator[Trial]:
+def _tour(target: type[Case]) -> Iterator[Scenario]:
     # Something that any kernel should pass; then several blocks; then the seven failure modes' own triggers.
     yield _stop(BLOCK, 1, 1, BLOCK, BLOCK, "exact balanced")
     yield _stop(13, 3, 2, 384, 384, "exact uniform")
@@ -136,8 +136,8 @@ def _tour(target: type[Case]) -> Iterator[Trial]:
         yield _stop(5, 2, 2, 32, 32, f"exact idle {extra}")
 
 
-def _drawn(target: type[Case], space: Space, seed: int) -> list[Trial]:
-    trials: list[Trial] = []
+def _drawn(target: type[Case], space: Space, seed: int) -> list[Scenario]:
+    scenarios: list[Scenario] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -150,18 +150,18 @@ def _drawn(target: type[Case], space: Space, seed: int) -> list[Trial]:
     )
     @hypothesis.given(sequences(target, space), st.sampled_from(_CHECKS))
     def collect(sequence: list[Blueprint], check: str) -> None:
-        trials.extend(Trial(blueprint, check) for blueprint in sequence)
+        scenarios.extend(Scenario(blueprint, check) for blueprint in sequence)
 
     collect()
-    return trials
+    return scenarios
 
 
-def trials(target: type[Case], space: Space, seed: int) -> Iterator[Trial]:
+def scenarios(target: type[Case], space: Space, seed: int) -> Iterator[Scenario]:
     """An endless plan. No two stops of the tour share their weights."""
-    for index, trial in enumerate(_tour(target)):
-        extras = trial.blueprint.extras.intersection(target.extras)
-        yield trial._replace(blueprint=space.fit(trial.blueprint.but(extras=extras, seed=1000 * seed + index)))
+    for index, scenario in enumerate(_tour(target)):
+        extras = scenario.blueprint.extras.intersection(target.extras)
+        yield scenario._replace(blueprint=space.fit(scenario.blueprint.but(extras=extras, seed=1000 * seed + index)))
     for batch in count(1):
         offset = 1000 * seed + 100 * batch
-        for trial in _drawn(target, space, offset):
-            yield trial._replace(blueprint=trial.blueprint.but(seed=offset + trial.blueprint.seed))
+        for scenario in _drawn(target, space, offset):
+            yield scenario._replace(blueprint=scenario.blueprint.but(seed=offset + scenario.blueprint.seed))

@@ -19,7 +19,7 @@ from numoe.fuzzing.investigation import Investigation
 from numoe.fuzzing.isolation import CALL_TIMEOUT, IsolatedRunner
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.runner import Interrupted, Kernel, LocalRunner, Runner
-from numoe.fuzzing.session import Examiner, Session, Trial
+from numoe.fuzzing.session import Examiner, Scenario, Session
 from numoe.fuzzing.symptoms import Symptom
 from numoe.fuzzing.targets import resolve_target
 
@@ -111,7 +111,7 @@ def _runner(kernel: Kernel | str, arrays: str, isolate: bool, timeout: float, de
 class _Search:
     def __init__(self, session: Session, arrays: str, call_timeout: float, progress: Callable[[str], None]) -> None:
         self._session, self._settings, self._progress = session, (arrays, call_timeout), progress
-        self._passed: list[Trial] = []
+        self._passed: list[Scenario] = []
         self._findings: list[Finding] = []
         turned_off = session.space.without.difference(PRECISIONS[session.format].lacks)
         self._unchecked = [f"{name}: turned off." for name in sorted(turned_off)]
@@ -121,8 +121,8 @@ class _Search:
         session, reason = self._session, "the run stops at its first finding"
         try:
             self._rule_out_checks()
-            for trial in islice(plan.trials(session.target, session.space, seed), examples):
-                if not self._try(trial):
+            for scenario in islice(plan.scenarios(session.target, session.space, seed), examples):
+                if not self._try(scenario):
                     break
                 self._progress(f"{len(self._passed)} of {examples} cases passed")
         except Interrupted as interruption:
@@ -135,13 +135,15 @@ class _Search:
         if not self._findings:
             if unreached := self._unreached():
                 self._unchecked.append(f"{', '.join(unreached)}: not reached in {tried} cases.")
-            most = max(trial.blueprint.tokens for trial in self._passed)
+            if session.space.activation != "silu":
+                self._unchecked.append(f"Small errors: no case is exact with {session.space.activation}; try silu too.")
+            most = max(scenario.blueprint.tokens for scenario in self._passed)
             self._unchecked.append(f"Batches of more than {most} tokens, and offsets past 2^31.")
         return Report(tuple(self._findings), tuple(session.remarks.values()), tuple(self._unchecked), tried)
 
     def _unreached(self) -> list[str]:
         session = self._session
-        reached = {name for trial in self._passed for name in (trial.check, *trial.blueprint.extras)}
+        reached = {name for scenario in self._passed for name in (scenario.check, *scenario.blueprint.extras)}
         return sorted({*session.target.extras, *CHECKS} - reached - session.space.without - self._skipped_checks)
 
     def _rule_out_checks(self) -> None:
@@ -157,35 +159,35 @@ class _Search:
             self._skipped_checks.add("batch")
             self._unchecked.append("Parts of a batch: the allowed token counts or groups rule them out.")
 
-    def _try(self, trial: Trial) -> bool:
+    def _try(self, scenario: Scenario) -> bool:
         session = self._session
-        trial = Trial(
-            session.space.fit(trial.blueprint), "call" if trial.check in self._skipped_checks else trial.check
+        scenario = Scenario(
+            session.space.fit(scenario.blueprint), "call" if scenario.check in self._skipped_checks else scenario.check
         )
-        symptom = session.attempt(trial)
-        if symptom and symptom.kind == "raised" and (optional := trial.blueprint.extras & MAY_REFUSE):
-            trial = trial._replace(blueprint=trial.blueprint.but(extras=trial.blueprint.extras - optional))
-            refusal, symptom = symptom, session.attempt(trial)
+        symptom = session.attempt(scenario)
+        if symptom and symptom.kind == "raised" and (optional := scenario.blueprint.extras & MAY_REFUSE):
+            scenario = scenario._replace(blueprint=scenario.blueprint.but(extras=scenario.blueprint.extras - optional))
+            refusal, symptom = symptom, session.attempt(scenario)
             if symptom is None:
                 session.space = session.space.excluding(optional)
                 self._unchecked.append(f"{', '.join(sorted(optional))}: refused with {refusal.evidence}")
         if symptom is None:
-            self._passed.append(trial)
+            self._passed.append(scenario)
             session.cut_off = math.inf  # The report would now be a pass, so a call cut short could hide a hang.
         else:
-            self._investigate(trial, symptom)
+            self._investigate(scenario, symptom)
         return symptom is None
 
-    def _investigate(self, trial: Trial, symptom: Symptom) -> None:
+    def _investigate(self, scenario: Scenario, symptom: Symptom) -> None:
         session = self._session
         session.cut_off = session.deadline
-        investigation = Investigation(session, trial, symptom, self._passed)
+        investigation = Investigation(session, scenario, symptom, self._passed)
         investigation.run(lambda: self._progress(f"case {len(self._passed) + 1} failed; shrinking and probing it"))
-        trial = investigation.trial
-        history = tuple(map(session.build, session.calls_before(trial)))
-        features = tuple(sorted(trial.blueprint.extras))
-        case, pitfall = session.build(trial.blueprint), investigation.pitfall
+        scenario = investigation.scenario
+        history = tuple(map(session.build, session.calls_before(scenario)))
+        features = tuple(sorted(scenario.blueprint.extras))
+        case, pitfall = session.build(scenario.blueprint), investigation.pitfall
         self._findings.append(
-            Finding(pitfall, case, history, trial.check, features, *self._settings, investigation.symptom)
+            Finding(pitfall, case, history, scenario.check, features, *self._settings, investigation.symptom)
         )
         self._unchecked += investigation.unchecked

@@ -1,4 +1,4 @@
-"""A kernel under test: runs trials on it, and remembers what it has been given."""
+"""A kernel under test: runs scenarios on it, and remembers what it has been given."""
 
 import time
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _REPEATS = 3
 _LAST_BITS = 2.0**-5  # Of a row's largest element: a few roundings to bfloat16.
 
 
-class Trial(NamedTuple):
+class Scenario(NamedTuple):
     blueprint: Blueprint
     check: str = "call"  # Or "batch", or one of features.CHECKS.
     history: tuple[Blueprint, ...] = ()
@@ -108,24 +108,25 @@ class Session(Examiner):
         self.log: list[Blueprint] = []
         self._unwiped: dict[Blueprint, None] = {}
 
-    def calls_before(self, trial: Trial) -> tuple[Blueprint, ...]:
+    def calls_before(self, scenario: Scenario) -> tuple[Blueprint, ...]:
         """Its history; for some checks, another batch of its size; and after a capture, one that outgrows buffers."""
-        blueprint = trial.blueprint
-        if trial.check not in ("capture", "fresh_output"):
-            return trial.history
+        blueprint = scenario.blueprint
+        if scenario.check not in ("capture", "fresh_output"):
+            return scenario.history
         routing = "uniform" if blueprint.routing == "balanced" else "balanced"
         other = blueprint.but(batch=blueprint.batch + 1, routing=routing)
-        larger = [self.space.fit(other.but(tokens=other.tokens + 1000))] * (trial.check == "capture")
-        return (*trial.history, other, *larger)
+        larger = [self.space.fit(other.but(tokens=other.tokens + 1000))] * (scenario.check == "capture")
+        return (*scenario.history, other, *larger)
 
-    def attempt(self, trial: Trial) -> Symptom | None:
-        history = self.calls_before(trial)
-        self.log += [*history, trial.blueprint]
-        self._unwiped |= dict.fromkeys([*history, trial.blueprint])
-        return self.examine(self.build(trial.blueprint), trial.check, [self.build(earlier) for earlier in history])
+    def attempt(self, scenario: Scenario) -> Symptom | None:
+        history = self.calls_before(scenario)
+        self.log += [*history, scenario.blueprint]
+        self._unwiped |= dict.fromkeys([*history, scenario.blueprint])
+        case = self.build(scenario.blueprint)
+        return self.examine(case, scenario.check, [self.build(earlier) for earlier in history])
 
     def passes(self, blueprint: Blueprint, check: str = "call") -> bool:
-        return self.attempt(Trial(blueprint, check)) is None
+        return self.attempt(Scenario(blueprint, check)) is None
 
     def wipe(self, *also: Blueprint) -> None:
         """Repeats the calls since the last wipe with zeros, which is as near to a reset as a black box allows."""

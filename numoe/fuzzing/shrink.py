@@ -1,4 +1,4 @@
-"""Makes a failing trial as small as it will go.
+"""Makes a failing scenario as small as it will go.
 
 Hypothesis's own shrinker needs a test that answers the same each time, which a kernel with a memory does not.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numoe.fuzzing.blueprint import ROUTINGS, Space
-from numoe.fuzzing.session import Trial
+from numoe.fuzzing.session import Scenario
 from numoe.fuzzing.symptoms import Symptom
 
 # A crash costs a new process and a hang the whole timeout, so they get fewer tries.
@@ -34,15 +34,17 @@ class _Spent(Exception):
 
 
 class Shrinker:
-    """`trial` and `symptom` always hold the smallest failure so far."""
+    """`scenario` and `symptom` always hold the smallest failure so far."""
 
-    def __init__(self, trial: Trial, symptom: Symptom, space: Space, test: Callable[[Trial], Symptom | None]) -> None:
-        self.trial, self.symptom = trial, symptom
+    def __init__(
+        self, scenario: Scenario, symptom: Symptom, space: Space, test: Callable[[Scenario], Symptom | None]
+    ) -> None:
+        self.scenario, self.symptom = scenario, symptom
         self._space, self._test = space, test
-        self._tried, self._elements = {trial}, 0
+        self._tried, self._elements = {scenario}, 0
         self._failures_left = _TRIES.get(symptom.kind, _USUAL_TRIES)
 
-    def _adopt(self, candidate: Trial) -> bool:
+    def _adopt(self, candidate: Scenario) -> bool:
         if candidate in self._tried:
             return False
         self._tried.add(candidate)
@@ -53,20 +55,20 @@ class Shrinker:
         self._failures_left -= symptom is not None
         if symptom is None or not same_fault(self.symptom, symptom):
             return False
-        self.trial, self.symptom = candidate, symptom
+        self.scenario, self.symptom = candidate, symptom
         return True
 
     def _change(self, **changes: Any) -> bool:
         """Changes the case, and all but the token counts of the calls before it."""
         shared = {name: value for name, value in changes.items() if name != "tokens"}
-        blueprint = self._space.fit(self.trial.blueprint.but(**changes))
-        history = tuple(self._space.fit(earlier.but(**shared)) for earlier in self.trial.history)
-        grown = blueprint.tokens > self.trial.blueprint.tokens
-        return not grown and self._adopt(self.trial._replace(blueprint=blueprint, history=history))
+        blueprint = self._space.fit(self.scenario.blueprint.but(**changes))
+        history = tuple(self._space.fit(earlier.but(**shared)) for earlier in self.scenario.history)
+        grown = blueprint.tokens > self.scenario.blueprint.tokens
+        return not grown and self._adopt(self.scenario._replace(blueprint=blueprint, history=history))
 
     def _change_history(self, tokens: int) -> bool:
-        history = tuple(self._space.fit(earlier.but(tokens=tokens)) for earlier in self.trial.history)
-        return self._adopt(self.trial._replace(history=history))
+        history = tuple(self._space.fit(earlier.but(tokens=tokens)) for earlier in self.scenario.history)
+        return self._adopt(self.scenario._replace(history=history))
 
     def _lower(self, name: str, current: int, change: Callable[..., bool]) -> None:
         """Tries the first few sizes, since failures are not monotonic, and then bisects."""
@@ -88,18 +90,18 @@ class Shrinker:
             self._shrink()
 
     def _shrink(self) -> None:
-        self._change(**_SMALLEST | {"tokens": min(self.trial.blueprint.tokens, 1)})
+        self._change(**_SMALLEST | {"tokens": min(self.scenario.blueprint.tokens, 1)})
         before = None
-        while before != self.trial:
-            before = self.trial
+        while before != self.scenario:
+            before = self.scenario
             self._change(extras=frozenset())
-            for extra in sorted(self.trial.blueprint.extras):
-                self._change(extras=self.trial.blueprint.extras - {extra})
+            for extra in sorted(self.scenario.blueprint.extras):
+                self._change(extras=self.scenario.blueprint.extras - {extra})
             self._change(values="exact")  # Its numbers are the easiest to read.
-            for routing in ROUTINGS[: min(ROUTINGS.index(self.trial.blueprint.routing), 2)]:
+            for routing in ROUTINGS[: min(ROUTINGS.index(self.scenario.blueprint.routing), 2)]:
                 if self._change(routing=routing):
                     break
             for name in ("hidden", "width", "num_experts", "top_k", "tokens"):
-                self._lower(name, getattr(self.trial.blueprint, name), self._change)
-            if self.trial.history:
-                self._lower("tokens", max(earlier.tokens for earlier in self.trial.history), self._change_history)
+                self._lower(name, getattr(self.scenario.blueprint, name), self._change)
+            if self.scenario.history:
+                self._lower("tokens", max(earlier.tokens for earlier in self.scenario.history), self._change_history)

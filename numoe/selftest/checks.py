@@ -22,23 +22,25 @@ class Outcome(NamedTuple):
     products: Products | None = None
 
 
-class Check(NamedTuple):
+class SelfCheck(NamedTuple):
     level: str
     name: str
     run: Callable[[], Outcome]
 
 
-def list_checks(backend: str, arch: str, formats: Sequence[str]) -> list[Check]:
+def list_checks(backend: str, arch: str, formats: Sequence[str]) -> list[SelfCheck]:
     checks = _tensor_core_checks(backend, arch, [f for f in formats if f != GGUF]) if arch in plan.FORMATS else []
     trials = gguf_trials(large=backend == "cuda") if GGUF in formats else {}
-    return checks + [Check(LEVELS[2], name, partial(_check_trial, t, backend, arch)) for name, t in trials.items()]
+    return checks + [SelfCheck(LEVELS[2], name, partial(_check_trial, t, backend, arch)) for name, t in trials.items()]
 
 
-def _tensor_core_checks(backend: str, arch: str, formats: Sequence[str]) -> list[Check]:
-    checks = [Check(LEVELS[0], str(i), partial(_check_instruction, i, backend, arch)) for i in INSTRUCTIONS[arch]]
+def _tensor_core_checks(backend: str, arch: str, formats: Sequence[str]) -> list[SelfCheck]:
+    checks = [SelfCheck(LEVELS[0], str(i), partial(_check_instruction, i, backend, arch)) for i in INSTRUCTIONS[arch]]
     for level, trials_of in zip(LEVELS[1:], (plan.kernel_trials, plan.layer_trials), strict=True):
         trials = trials_of(arch, tuple(formats), large=backend == "cuda")
-        checks += [Check(level, name, partial(_check_trial, trial, backend, arch)) for name, trial in trials.items()]
+        checks += [
+            SelfCheck(level, name, partial(_check_trial, trial, backend, arch)) for name, trial in trials.items()
+        ]
     return checks
 
 

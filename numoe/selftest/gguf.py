@@ -13,7 +13,7 @@ from numoe.experts import Experts, fused_experts
 from numoe.layer import MoELayer
 from numoe.quantized import Quantized, quantize
 from numoe.selftest import inputs
-from numoe.selftest.dice import Dice
+from numoe.selftest.seeded_random import SeededRandom
 from numoe.selftest.trials import Results, Trial
 
 Types = tuple[str, str, str]  # Of gate, up and down.
@@ -29,15 +29,15 @@ MIXES: tuple[Types, ...] = (
 
 def random_weights(seed: object, name: str, shape: tuple[int, int, int]) -> Quantized:
     """[E, N, K] that roughly keep their inputs' size. Factors have either sign, and some are subnormal or zero."""
-    format, dice, size = Format(name), Dice(seed), 2.0 ** -(shape[2].bit_length() // 2)
+    format, rng, size = Format(name), SeededRandom(seed), 2.0 ** -(shape[2].bit_length() // 2)
     if (kind := format.block_type) is None:
         return quantize(inputs.rows(seed, shape, np.float32, wild=False) * size, format, backend="emulate")
-    data = dice.integers(format.data_shape(shape), 0, 255).astype(np.uint8)
+    data = rng.integers(format.data_shape(shape), 0, 255).astype(np.uint8)
     blocks = kind.blocks(data)
     for offset, fields in (kind.d, (kind.codes, kind.scales)), (kind.m, (kind.mins,)):
         if offset is not None:
             unit = size / np.prod([field.largest + 1 for field in fields if field]) / 1024
-            factors = dice.sprinkle(dice.integers((len(blocks), 1), -2047, 2047) * unit, [0, -0.0, 2.0**-24], 16)
+            factors = rng.sprinkle(rng.integers((len(blocks), 1), -2047, 2047) * unit, [0, -0.0, 2.0**-24], 16)
             halves_at(blocks, offset)[...] = factors
     return Quantized(data, None, format)
 

@@ -8,17 +8,17 @@ import numpy as np
 from emulate.formats import Format
 from numoe.experts import Experts
 from numoe.quantized import Quantized, quantize
-from numoe.selftest.dice import Dice
+from numoe.selftest.seeded_random import SeededRandom
 from numoe.testing.synthetic import normal
 
 SPECIALS = (np.nan, np.inf, -np.inf)
 _RUN = 32  # The fewest columns that share a scale.
 
 
-def _factors(dice: Dice, shape: tuple[int, ...], lowest: int, highest: int) -> np.ndarray:
+def _factors(rng: SeededRandom, shape: tuple[int, ...], lowest: int, highest: int) -> np.ndarray:
     """Of either sign, in the binades from lowest to highest."""
-    sizes = np.ldexp(dice.integers(shape, 256, 511).astype(np.float32), dice.integers(shape, lowest, highest) - 8)
-    return np.where(dice.integers(shape, 0, 1), sizes, -sizes)
+    sizes = np.ldexp(rng.integers(shape, 256, 511).astype(np.float32), rng.integers(shape, lowest, highest) - 8)
+    return np.where(rng.integers(shape, 0, 1), sizes, -sizes)
 
 
 def _by_runs(factors: np.ndarray, columns: int) -> np.ndarray:
@@ -32,16 +32,16 @@ def rows(seed: object, shape: tuple[int, ...], dtype: Any, wild: bool) -> np.nda
     Of wild rows, one in eight each has any size from subnormal to infinite, blocks many binades apart, zeros, or a few
     NaNs and infinities. The others stay ordinary, because a result that is NaN everywhere would show nothing.
     """
-    dice, runs = Dice(seed), (*shape[:-1], -(-shape[-1] // _RUN))
-    values = normal(shape, 0, str(seed), dtype=np.float32) * _by_runs(_factors(dice, runs, -2, 0), shape[-1])
+    rng, runs = SeededRandom(seed), (*shape[:-1], -(-shape[-1] // _RUN))
+    values = normal(shape, 0, str(seed), dtype=np.float32) * _by_runs(_factors(rng, runs, -2, 0), shape[-1])
     if wild:
         kinds = [
-            values * _factors(dice, (*shape[:-1], 1), -140, 127),
-            values * _by_runs(_factors(dice, runs, -24, 6), shape[-1]),
-            values * (np.arange(shape[-1]) > dice.integers((*shape[:-1], 1), 0, 2 * shape[-1])),
-            dice.sprinkle(values, SPECIALS, shape[-1]),
+            values * _factors(rng, (*shape[:-1], 1), -140, 127),
+            values * _by_runs(_factors(rng, runs, -24, 6), shape[-1]),
+            values * (np.arange(shape[-1]) > rng.integers((*shape[:-1], 1), 0, 2 * shape[-1])),
+            rng.sprinkle(values, SPECIALS, shape[-1]),
         ]
-        kind = dice.integers((*shape[:-1], 1), 0, 7)
+        kind = rng.integers((*shape[:-1], 1), 0, 7)
         values = np.select([kind == number for number in range(len(kinds))], kinds, values)
     return values.astype(dtype)
 
@@ -49,7 +49,7 @@ def rows(seed: object, shape: tuple[int, ...], dtype: Any, wild: bool) -> np.nda
 def _matrices(seed: object, shape: tuple[int, int, int], wild: bool) -> np.ndarray:
     """float32 weights [E, N, K] that keep their inputs' size. If wild, the last of several has zeros and a NaN."""
     count, height, depth = shape
-    blocks = _factors(Dice(seed), (count, height // _RUN, depth // _RUN), -2, 0).repeat(_RUN, axis=1)
+    blocks = _factors(SeededRandom(seed), (count, height // _RUN, depth // _RUN), -2, 0).repeat(_RUN, axis=1)
     values = normal(shape, 0, str(seed), exponent=-(depth.bit_length() // 2), dtype=np.float32)
     values *= _by_runs(blocks, depth)
     if wild and count > 1:
@@ -85,18 +85,18 @@ def indices(seed: object, shape: tuple[int, int], count: int, spread: str, dtype
     "even" chooses any, and "one" the middle, as the last may be all zeros and NaN. "ragged" favours the first, never
     takes the second, and has strangers.
     """
-    dice = Dice(seed)
-    chosen = dice.integers(shape, 0, count - 1)
+    rng = SeededRandom(seed)
+    chosen = rng.integers(shape, 0, count - 1)
     if spread == "one":
         chosen[...] = (count - 1) // 2
     elif spread == "ragged":
         limits = np.iinfo(dtype)  # The least int64 looks like 0 to a kernel that reads only 32 bits.
-        chosen = dice.sprinkle(np.where(chosen == 1, 0, chosen), [0], 6)
-        chosen = dice.sprinkle(chosen, [-1, count, limits.min, limits.max], 6)
+        chosen = rng.sprinkle(np.where(chosen == 1, 0, chosen), [0], 6)
+        chosen = rng.sprinkle(chosen, [-1, count, limits.min, limits.max], 6)
     return chosen.astype(dtype)
 
 
 def slot_weights(seed: object, chosen: np.ndarray, count: int, dtype: Any = np.float32) -> np.ndarray:
     """Slots that choose a stranger get NaN, which must not show."""
-    factors = _factors(Dice(seed), chosen.shape, -4, 0)
+    factors = _factors(SeededRandom(seed), chosen.shape, -4, 0)
     return np.where((chosen >= 0) & (chosen < count), factors, np.float32(np.nan)).astype(dtype)

@@ -4,10 +4,10 @@ import time
 from collections.abc import Generator, Sequence
 
 from numoe.processes import Worker, WorkerDied, WorkerHung
-from numoe.selftest.checks import Check, Outcome
+from numoe.selftest.checks import Outcome, SelfCheck
 
 
-def run_checks(checks: Sequence[Check], seconds: float, seconds_each: float) -> Generator[Outcome, None, None]:
+def run_checks(checks: Sequence[SelfCheck], seconds: float, seconds_each: float) -> Generator[Outcome, None, None]:
     """Each check's outcome in turn. After an error or a hang, a new process takes the rest."""
     deadline, done = time.monotonic() + seconds, 0
     while done < len(checks) and time.monotonic() < deadline:
@@ -20,7 +20,7 @@ def run_checks(checks: Sequence[Check], seconds: float, seconds_each: float) -> 
     yield from [Outcome("not run")] * (len(checks) - done)
 
 
-def _run_in(worker: Worker, check: Check, timeout: float) -> Outcome:
+def _run_in(worker: Worker, check: SelfCheck, timeout: float) -> Outcome:
     try:
         return worker.call(_run, check, timeout=timeout)
     except WorkerDied as death:
@@ -29,7 +29,7 @@ def _run_in(worker: Worker, check: Check, timeout: float) -> Outcome:
         return Outcome("timed out", str(hang))
 
 
-def _run(check: Check) -> Outcome:
+def _run(check: SelfCheck) -> Outcome:
     try:
         return check.run()
     except Exception as error:

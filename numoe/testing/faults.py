@@ -40,7 +40,7 @@ def _scales(tensor: Encoded) -> np.ndarray:
     return tensor.scales
 
 
-class _Pipeline:
+class _RightKernel:
     """The right kernel, with the emulator's bits for sm_90. A fault overrides one stage."""
 
     @np.errstate(all="ignore")
@@ -69,7 +69,7 @@ class _Pipeline:
         return steps.scatter(rows, positions, weights, dtype)
 
 
-class _FusedScaleLayout(_Pipeline):
+class _FusedScaleLayout(_RightKernel):
     """The activation writes scales as [panel, block, row]; the GEMM reads [block, row].
 
     The two agree for one panel of rows, and for I <= 128.
@@ -85,7 +85,7 @@ class _FusedScaleLayout(_Pipeline):
         return hidden._replace(scales=written.reshape(blocks, len(padded)).T[:rows])
 
 
-class _TileScaleMismatch(_Pipeline):
+class _TileScaleMismatch(_RightKernel):
     """The K tile is 64, and its number indexes the scales, clamped to the last. Right for H, I <= 128."""
 
     TILE_K = 64
@@ -100,7 +100,7 @@ class _TileScaleMismatch(_Pipeline):
         return Encoded(tensor.data, _scales(tensor).take(tiles, axis=-1, mode="clip"), format)
 
 
-class _StalePadding(_Pipeline):
+class _StalePadding(_RightKernel):
     """The scatter reads whole tiles of a workspace that is zeroed only when it grows.
 
     A padding row takes the slot of its group's last row, which does no harm while the padding is zero.
@@ -127,7 +127,7 @@ class _StalePadding(_Pipeline):
         return super()._scatter(rows, offsets, positions, weights, dtype)
 
 
-class _PerTensorRequant(_Pipeline):
+class _PerTensorRequant(_RightKernel):
     """The GEMM takes one scale for its rows and one for each expert, so both operands are quantised again."""
 
     def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
@@ -139,7 +139,7 @@ class _PerTensorRequant(_Pipeline):
         return Encoded(whole.data, np.broadcast_to(_scales(whole), _scales(tensor).shape), tensor.format)
 
 
-class _UnsupportedScaleMode(_Pipeline):
+class _UnsupportedScaleMode(_RightKernel):
     """The GEMM takes only powers of two as weight scales, so they are rounded up and the codes left as they are."""
 
     def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
@@ -148,7 +148,7 @@ class _UnsupportedScaleMode(_Pipeline):
         return super()._gemm(a, b._replace(scales=powers), offsets)
 
 
-class _RaggedGroups(_Pipeline):
+class _RaggedGroups(_RightKernel):
     """The GEMM fails unless every group has a positive multiple of 16 rows."""
 
     ROW_MULTIPLE = 16
@@ -160,7 +160,7 @@ class _RaggedGroups(_Pipeline):
         return super()._gemm(a, b, offsets)
 
 
-class _GraphAlignment(_Pipeline):
+class _GraphAlignment(_RightKernel):
     """Right until it is captured."""
 
     def capture(
@@ -172,7 +172,7 @@ class _GraphAlignment(_Pipeline):
         return lambda: captured(x, experts, ids, weights)
 
 
-class _CapturedLaunch(_Pipeline):
+class _CapturedLaunch(_RightKernel):
     """The GEMM keeps the captured call's whole tiles. The launch for each group's last rows missed the capture."""
 
     TILE_ROWS = 128

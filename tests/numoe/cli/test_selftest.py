@@ -6,7 +6,7 @@ import pytest
 
 from numoe.cli import main, preconditions, selftest
 from numoe.selftest import checks, plan, recording
-from numoe.selftest.checks import Check, Outcome
+from numoe.selftest.checks import Outcome, SelfCheck
 from numoe.selftest.instructions import INSTRUCTIONS, disagreement
 from numoe.selftest.trials import Sort
 from numoe.selftest.worker import run_checks
@@ -14,7 +14,7 @@ from ptx.runtime.cuda import Gpu
 from tests.conftest import NEEDS_CUDA_EXTRA
 
 INTERPRET = ["selftest", "--backend", "interpret"]
-PASSES = Check("kernels", "passes", partial(Outcome, "passed"))
+PASSES = SelfCheck("kernels", "passes", partial(Outcome, "passed"))
 
 
 def run_only(monkeypatch, chosen):
@@ -73,7 +73,10 @@ def test_a_kernel_that_differs_is_named_with_its_trial(monkeypatch):
 @NEEDS_CUDA_EXTRA
 @pytest.mark.slow
 def test_checks_go_on_after_an_error_or_a_crash(monkeypatch, capsys):
-    raises, crashes = Check("kernels", "raises", partial(int, "x")), Check("layer", "crashes", partial(os._exit, 7))
+    raises, crashes = (
+        SelfCheck("kernels", "raises", partial(int, "x")),
+        SelfCheck("layer", "crashes", partial(os._exit, 7)),
+    )
     run_only(monkeypatch, [raises, crashes, PASSES])
     assert main(INTERPRET) == 1
     _, raised, crashed, passed, summary = capsys.readouterr().out.splitlines()
@@ -83,7 +86,7 @@ def test_checks_go_on_after_an_error_or_a_crash(monkeypatch, capsys):
 
 
 def test_a_hang_ends_at_the_time_limit():
-    start, hangs = time.monotonic(), Check("kernels", "hangs", partial(time.sleep, 600))
+    start, hangs = time.monotonic(), SelfCheck("kernels", "hangs", partial(time.sleep, 600))
     assert [outcome.status for outcome in run_checks([hangs, PASSES], 1, 60)] == ["timed out", "not run"]
     assert time.monotonic() - start < 30
 

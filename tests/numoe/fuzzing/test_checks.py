@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -115,14 +116,14 @@ def test_a_short_run_lists_the_features_that_it_did_not_reach():
 )
 def test_a_real_models_sizes_are_not_multiplied_by_the_tours_largest(target, sizes, most):
     space = Space(sizes, target=target)
-    tour = [space.fit(trial.blueprint) for trial in plan._tour(TARGETS[target])]
+    tour = [space.fit(stop.blueprint) for stop in plan._tour(TARGETS[target])]
     assert tuple(np.max([(case.num_experts, case.hidden, case.width) for case in tour], axis=0)) == most
     assert max(np.prod(case.weight_shape) for case in tour) <= max(2**26, np.prod(most) * ("width" in sizes))
 
 
 def test_giving_way_keeps_each_named_top_k_and_two_scale_blocks():
     def tour(**sizes):
-        return [Space(sizes).fit(trial.blueprint) for trial in plan._tour(TARGETS["experts"])]
+        return [Space(sizes).fit(stop.blueprint) for stop in plan._tour(TARGETS["experts"])]
 
     assert {case.top_k for case in tour(hidden=7168, width=2048, top_k=[1, 8])} == {1, 8}
     assert max(case.width for case in tour(num_experts=256, hidden=7168)) == 256
@@ -224,3 +225,9 @@ def test_the_time_limit_ends_the_run_and_the_rest_is_listed():
 def test_a_bad_option_is_refused_by_name(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         numoe.fuzz(plain, **options)
+
+
+def test_a_pass_under_loose_bounds_says_so():
+    emulated = partial(numoe.fused_experts, backend="emulate")
+    report = numoe.testing.check(emulated, activation="gpt_oss", examples=1, tokens=2, hidden=32, width=32)
+    assert "Small errors: no case is exact with gpt_oss; try silu too." in report.unchecked

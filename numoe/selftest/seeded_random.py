@@ -9,14 +9,14 @@ import numpy as np
 from emulate.formats.elements import Element
 
 
-class Dice:
+class SeededRandom:
     def __init__(self, seed: object) -> None:
-        self._seed, self._throws = seed, 0
+        self._seed, self._draws = seed, 0
 
     def integers(self, shape: tuple[int, ...], low: int, high: int) -> np.ndarray:
         """From low to high, both included."""
-        self._throws += 1
-        stream = hashlib.shake_128(f"{self._seed} {self._throws}".encode()).digest(4 * math.prod(shape))
+        self._draws += 1
+        stream = hashlib.shake_128(f"{self._seed} {self._draws}".encode()).digest(4 * math.prod(shape))
         return (np.frombuffer(stream, "<u4").astype(np.int64) % (high - low + 1) + low).reshape(shape)
 
     def floats(self, shape: tuple[int, ...], element: Element, lowest: int, highest: int) -> np.ndarray:
