@@ -35,9 +35,9 @@ class Declarations:
             "quantization_config", config.get("quantization_config") or config.get("compression_config")
         )
         # Some of ModelOpt's exports give only the algorithm.
-        self._method = self._fields.get("quant_method", "modelopt" if "quant_algo" in self._fields else None)
+        method = self._fields.get("quant_method", "modelopt" if "quant_algo" in self._fields else None)
         if self._fields:
-            one_of("quant_method in config.json", self._method, _QUANT_METHODS)
+            one_of("quant_method in config.json", method, _QUANT_METHODS)
         if self._fields.get("transform_config"):
             raise ValueError("config.json has a transform_config; numoe does not rotate activations")
         if (block := self._fields.get("weight_block_size")) not in (None, [128, 128]):
@@ -47,8 +47,6 @@ class Declarations:
 
     def of(self, tensor: str, format: Format, *, by_modelopt: bool) -> Declared:
         """For a quantised matrix whose tensors look like `format`."""
-        if self._method == "mxfp4":  # gpt-oss's, which quantises only weights.
-            return Declared(format, _UNQUANTISED)
         module = tensor.removesuffix(".weight")
         declared = self._by_groups(module, format)
         algorithm_bits = self._by_algorithm(module) if by_modelopt else 0

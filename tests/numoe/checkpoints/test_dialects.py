@@ -173,7 +173,7 @@ def test_gpt_oss_mxfp4(tmp_path):
     config = transformers.Mxfp4Config(dequantize=True)
     block = moe_block(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config).float())
     layer, gate_up = numoe.load(tmp_path, layer=1), block.experts.gate_up_proj.mT
-    assert (str(layer.experts.gate.format), layer.experts.recipe) == ("mxfp4", WEIGHT_ONLY)
+    assert (str(layer.experts.gate.format), layer.experts.recipe) == ("mxfp4", None)
     for ours, expected in zip(
         layer.experts.matrices, [gate_up[:, ::2], gate_up[:, 1::2], block.experts.down_proj.mT], strict=True
     ):
