@@ -22,13 +22,8 @@ from numoe.quantized import as_array, as_array_in
 from numoe.trace import trace_stages
 
 
-class MoELayer:
-    """`router_weight` is [E, H] and is never quantised. `routing` is a Routing, or a function of the logits [T, E] that
-    returns ids and weights [T, k].
-
-    `router_bias` [E] is added to the logits. `selection_bias` [E] steers the choice, not the weights. `shared` is one
-    more expert that every token takes, with weight 1 or the sigmoid of the token's product with `shared_gate` [H].
-    """
+class BaseLayer:
+    """A router, a shared expert, and the routed experts that this process has: all, or one rank's share."""
 
     def __init__(
         self,
@@ -42,7 +37,7 @@ class MoELayer:
         shared_gate: Any = None,
     ) -> None:
         checks.check_instance("experts", experts, Experts)
-        count, _, hidden = experts.gate.shape
+        count, hidden = self._num_experts(experts), experts.gate.shape[2]
         check_routing(routing, count, selection_bias)
         weight = _check_router_rows("router_weight", router_weight, (count, hidden), experts)
         place, device = weight.place, experts.stored.place.device
@@ -92,6 +87,36 @@ class MoELayer:
         """As keywords for another layer."""
         return {name: getattr(self, name) for name in ("selection_bias", "router_bias", "shared", "shared_gate")}
 
+    def refresh(self) -> None:
+        """As `Quantized.refresh`, for every array of the layer."""
+        for source in self.planner.sources:
+            source.announced_writes += 1
+
+    def check_tokens(self, x: Any) -> Located:
+        located = _, tokens = checks.check_array("x", x, checks.FLOATS, self._experts.token_shape)
+        checks.check_slots("x", (tokens.shape[0], self._router.routing.top_k))
+        return located
+
+    def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
+        """What a call with these options runs. `device` is the GPU that its tokens are on, if any."""
+        router = self._router.weight.place.device
+        if router is not None and device not in (None, router):
+            raise ValueError(f"the tokens are on GPU {device}; they must be on GPU {router}, with router_weight")
+        return self.planner.plan(backend, arch, recipe, router if device is None else device)
+
+    def _num_experts(self, experts: Experts) -> int:
+        """Those that the router chooses from."""
+        return experts.gate.shape[0]
+
+
+class MoELayer(BaseLayer):
+    """`router_weight` is [E, H] and is never quantised. `routing` is a Routing, or a function of the logits [T, E] that
+    returns ids and weights [T, k].
+
+    `router_bias` [E] is added to the logits. `selection_bias` [E] steers the choice, not the weights. `shared` is one
+    more expert that every token takes, with weight 1 or the sigmoid of the token's product with `shared_gate` [H].
+    """
+
     def __call__(
         self,
         x: Any,
@@ -133,11 +158,6 @@ class MoELayer:
         plan = self.plan(backend, arch, recipe, device)
         plan.backend.warmup(plan.router, plan.weights, plan.recipes, max_tokens)
 
-    def refresh(self) -> None:
-        """As `Quantized.refresh`, for every array of the layer."""
-        for source in self.planner.sources:
-            source.announced_writes += 1
-
     def oracle(self, x: Any) -> Any:
         """The layer in float64 on the dequantised weights, router included. It is computed on the host."""
         home, tokens = self.check_tokens(x)
@@ -176,18 +196,6 @@ class MoELayer:
         assert plan.router is not None
         call = Call(home, plan.backend)
         return trace_stages(call, call.take_rows(tokens), plan.router, self.routing_function, plan, tactic)
-
-    def check_tokens(self, x: Any) -> Located:
-        located = _, tokens = checks.check_array("x", x, checks.FLOATS, self._experts.token_shape)
-        checks.check_slots("x", (tokens.shape[0], self._router.routing.top_k))
-        return located
-
-    def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
-        """What a call with these options runs. `device` is the GPU that its tokens are on, if any."""
-        router = self._router.weight.place.device
-        if router is not None and device not in (None, router):
-            raise ValueError(f"the tokens are on GPU {device}; they must be on GPU {router}, with router_weight")
-        return self.planner.plan(backend, arch, recipe, router if device is None else device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(MoELayer, **self.options), (self.router_weight, self._routing, self._experts)

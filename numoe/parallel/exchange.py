@@ -17,42 +17,43 @@ def experts_of(rank: int, ranks: int, experts: int) -> range:
 class Exchange:
     """Both ends order slots by rank, then token, then slot, so no indices need to travel back."""
 
-    def __init__(self, ids: torch.Tensor, shares: Sequence[range], group: Any) -> None:
+    def __init__(self, arrays: Sequence[torch.Tensor], ids: torch.Tensor, shares: Sequence[range], group: Any) -> None:
+        """Packs the arrays [T, n] that make up the tokens, and sends nothing yet."""
         self._group, self._rank = group, dist.get_rank(group)
-        starts, stops = torch.tensor([(share.start, share.stop) for share in shares], device=ids.device).T[
-            ..., None, None
-        ]
+        bounds = torch.tensor([(share.start, share.stop) for share in shares], device=ids.device)
+        starts, stops = bounds.T[..., None, None]
         owned = (ids >= starts) & (ids < stops)  # [ranks, T, k]
         needed = owned.any(dim=2)
-        ranks, self._tokens = needed.nonzero().T
-        self._ids = torch.where(owned[ranks, self._tokens], ids[self._tokens] - starts[ranks, 0], -1).short()
-        self._counts = torch.stack([needed.sum(dim=1), owned.sum(dim=(1, 2))], dim=1)
+        ranks, tokens = needed.nonzero().T
+        local_ids = torch.where(owned[ranks, tokens], ids[tokens] - starts[ranks, 0], -1).short()
+        parts = [_as_bytes(array)[tokens] for array in arrays] + [_as_bytes(local_ids)]
+        self._rows = torch.cat(parts, dim=1)
+        self._widths = [part.shape[1] for part in parts]
+        self._dtypes = [array.dtype for array in arrays]
+        # The tokens and the slots that go to each rank.
+        self.counts: list[list[int]] = torch.stack([needed.sum(dim=1), owned.sum(dim=(1, 2))]).tolist()
         _, token, slot = owned.nonzero().T
         # For each slot, its row among those that come back; -1 if its id is no expert's.
         self.positions = torch.full_like(ids, -1, dtype=torch.int32)
         self.positions[token, slot] = torch.arange(len(token), dtype=torch.int32, device=ids.device)
         self.bytes_sent = 0  # To other ranks.
 
-    def dispatch(self, arrays: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Sends the arrays [T, n] that make up the tokens. Returns them with a row for each slot that this rank is to
-        compute, and those slots' local ids [slots, 1]."""
-        parts = [_as_bytes(array)[self._tokens] for array in arrays] + [_as_bytes(self._ids)]
-        rows = torch.cat(parts, dim=1)
-        ours = torch.nn.functional.pad(self._counts, (0, 1), value=rows.shape[1])
-        theirs = torch.empty_like(ours)
-        dist.all_to_all_single(theirs, ours, group=self._group)
-        (tokens_out, self._slots_out, _), (tokens_in, self._slots_in, sizes) = ours.T.tolist(), theirs.T.tolist()
-        if len(set(sizes)) > 1:
-            raise ValueError(f"the ranks' tokens take {sizes} bytes each; all must call one layer with one recipe")
-        *received, ids = self._swap(rows, tokens_out, tokens_in).split([part.shape[1] for part in parts], dim=1)
+    def dispatch(self, arriving: list[list[int]]) -> None:
+        """Sends the tokens, given the `counts` that the ranks have for this one."""
+        tokens_in, self._slots_in = arriving
+        self._rows = self._swap(self._rows, self.counts[0], tokens_in)
+
+    def arrived(self) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """The arrays with a row for each slot that this rank is to compute, and those slots' local ids [slots, 1]."""
+        *received, ids = self._rows.split(self._widths, dim=1)
         ids = _from_bytes(ids, torch.int16)
         token, slot = (ids >= 0).nonzero().T
-        slots = [_from_bytes(part[token], array.dtype) for part, array in zip(received, arrays, strict=True)]
+        slots = [_from_bytes(part[token], dtype) for part, dtype in zip(received, self._dtypes, strict=True)]
         return slots, ids[token, slot, None].int()
 
     def collect(self, outputs: torch.Tensor) -> torch.Tensor:
         """Sends the outputs of the slots that came here, and returns those of this rank's own."""
-        return _from_bytes(self._swap(_as_bytes(outputs), self._slots_in, self._slots_out), outputs.dtype)
+        return _from_bytes(self._swap(_as_bytes(outputs), self._slots_in, self.counts[1]), outputs.dtype)
 
     def _swap(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
         """As bytes, because Gloo and NCCL know few of the formats' types."""

@@ -1,26 +1,31 @@
 """A layer whose routed experts are spread over the ranks of a process group."""
 
 import os
+from itertools import compress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from emulate.recipe import Recipe, result_dtype
-from emulate.routing import MAX_TOP_K, Routing
+from emulate.recipe import Recipe, Recipes, gemm_arithmetic
+from emulate.routing import MAX_TOP_K
 from numoe.arrays import checks, locate
-from numoe.arrays.tensor import FLOAT32
+from numoe.arrays.stored import StoredArray, StoredMatrix
+from numoe.arrays.tensor import Tensor
 from numoe.checkpoints import read_layer
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
-from numoe.engine.planner import Plan, Planner, StoredRouter, resident
-from numoe.engine.protocol import Backend, Shared
+from numoe.engine.planner import Plan
+from numoe.engine.protocol import Backend
 from numoe.engine.routing import route_tokens
 from numoe.experts import Experts, Formats
-from numoe.layer import MoELayer
+from numoe.layer import BaseLayer, MoELayer
+from numoe.parallel.agreement import Agreement
 from numoe.parallel.exchange import Exchange, experts_of
-from numoe.quantized import Quantized, quantize
+from numoe.quantized import Quantized, quantize, quantized_of
 from numoe.trace import shared_stages
+
+_TOKEN_ARRAYS = ("data", "scales", "global_scale", "zero_points")
 
 
 def load(
@@ -34,18 +39,22 @@ def load(
 def shard(layer: MoELayer, *, group: Any = None) -> "ParallelLayer":
     """This rank's part of a layer that every rank of `group` has whole. It holds views, not copies."""
     checks.check_instance("layer", layer, MoELayer)
-    experts = layer.experts
-    share = experts_of(*_place_in(group), experts.gate.shape[0])
+    whole = layer.experts
+    share = experts_of(*_place_in(group), whole.gate.shape[0])
 
-    def part(array: Any) -> Any:
-        return None if array is None else array[share.start : share.stop]
+    def view(tensor: Tensor) -> Tensor:
+        address = tensor.address + share.start * tensor.strides[0]
+        return tensor._replace(address=address, shape=(len(share), *tensor.shape[1:]))
+
+    def part(array: StoredArray | None) -> Any:
+        return array and array.viewed(view)
 
     matrices = [
-        Quantized(part(matrix.data), part(matrix.scales), matrix.format, global_scale=part(matrix.global_scale))
-        for matrix in (experts.gate, experts.up, experts.down)
+        quantized_of(StoredMatrix(part(m.data), part(m.scales), m.format, part(m.global_scale), part(m.zero_points)))
+        for m in whole.stored.matrices
     ]
-    biases = {name: part(bias) for name, bias in experts.biases.items()}
-    local = Experts(*matrices, activation=experts.activation, **biases)
+    biases = dict(zip(whole.biases, map(part, whole.stored.biases), strict=True))
+    local = Experts(*matrices, activation=whole.activation, recipe=whole.recipe, **biases)
     return ParallelLayer(group, layer.router_weight, layer.routing, local, **layer.options)
 
 
@@ -59,100 +68,120 @@ def _place_in(group: Any) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-class ParallelLayer:
+class ParallelLayer(BaseLayer):
     """`experts` are this rank's, and `expert_ids` their ids in the whole layer. Every rank has the rest of it.
 
     `bytes_sent` is what the last call sent to other ranks.
     """
 
-    def __init__(
-        self,
-        group: Any,
-        router_weight: Any,
-        routing: Any,
-        experts: Experts,
-        *,
-        selection_bias: Any = None,
-        router_bias: Any = None,
-        shared: Experts | None = None,
-        shared_gate: Any = None,
-    ) -> None:
-        def check_rows(name: str, rows: Any) -> Any:  # As MoELayer does.
-            stored = checks.check_stored(name, rows, None)
-            return stored.read_as(FLOAT32) if experts.gate.format.gguf else stored
+    def __init__(self, group: Any, router_weight: Any, routing: Any, experts: Experts, **options: Any) -> None:
+        rank, ranks = _place_in(group)
+        self._group = group
+        self._shares = [experts_of(other, ranks, router_weight.shape[0]) for other in range(ranks)]
+        self.expert_ids = self._shares[rank]
+        self.bytes_sent = 0
+        super().__init__(router_weight, routing, experts, **options)
 
-        weight = check_rows("router_weight", router_weight)
-        (count, hidden), (rank, ranks) = weight.shape, _place_in(group)
-        self._group, self._shares = group, [experts_of(other, ranks, count) for other in range(ranks)]
-        self.experts, self.expert_ids, self.bytes_sent = experts, self._shares[rank], 0
-        self._routing, self._shared = routing, shared
-        biases = [checks.check_bias("bias", bias, (count,), weight.place) for bias in (selection_bias, router_bias)]
-        self._shared_gate = None
-        if shared_gate is not None:
-            self._shared_gate = check_rows("shared_gate", shared_gate.reshape(1, hidden))
-        rule = routing if isinstance(routing, Routing) else Routing(top_k=1)
-        self._planner = Planner(experts.stored, StoredRouter(weight, rule, *biases))
+    def _num_experts(self, experts: Experts) -> int:
+        return self._shares[-1].stop
 
     def __call__(
         self, x: torch.Tensor, *, backend: str = "auto", arch: str | None = None, recipe: Recipe | None = None
     ) -> torch.Tensor:
-        """The whole layer's output for this rank's tokens x [T, H]. Every rank must call, even with no tokens."""
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"x is a {type(x).__name__}; it must be a torch tensor")
-        home, tokens = checks.check_array("x", x, checks.FLOATS, self.experts.token_shape)
-        plan = self._planner.plan(backend, arch, recipe, home.device)
-        call, function = Call(home, plan.backend), None if isinstance(self._routing, Routing) else self._routing
+        """The whole layer's output for this rank's tokens x [T, H]. Every rank must call, even with no tokens.
+
+        If one rank raises, or the ranks would compute differently, all of them raise, and the group stays usable.
+        """
+        agreement = Agreement(self._group, x)
+        with agreement.sharing_errors():
+            if not isinstance(x, torch.Tensor):
+                raise TypeError(f"x is a {type(x).__name__}; it must be a torch tensor")
+            return self._compute(x, agreement, backend, arch, recipe)
+
+    def _compute(
+        self, x: torch.Tensor, agreement: Agreement, backend: str, arch: str | None, recipe: Recipe | None
+    ) -> torch.Tensor:
+        home, tokens = self.check_tokens(x)
+        agreement.check_device(x)
+        plan = self.plan(backend, arch, recipe, home.device)
         assert plan.router is not None
-        _, *slots = route_tokens(call, call.take_rows(tokens), plan.router, function)
+        call = Call(home, plan.backend)
+        own_rows = call.take_rows(tokens)
+        _, *slots = route_tokens(call, own_rows, plan.router, self.routing_function)
         ids, weights = map(call.give, slots)
+        exchange = Exchange(_for_sending(x.detach(), plan), ids, self._shares, self._group)
 
-        exchange = Exchange(ids, self._shares, self._group)
-        rows = exchange.collect(_slot_outputs(x, exchange, call, plan))
-        self.bytes_sent, positions = exchange.bytes_sent, exchange.positions
+        exchange.dispatch(agreement.confirm(self._terms(x, ids, plan), exchange.counts))
+        agreement.begin_step()
+        routed = self.experts.planner.plan(plan.backend.name, plan.backend.arch, recipe, plan.backend.device)
+        outputs = _slot_outputs(*exchange.arrived(), call, routed)
+        agreement.confirm()
+        rows, positions = exchange.collect(outputs), exchange.positions
+        self.bytes_sent = exchange.bytes_sent
 
-        if self._shared is not None:  # One more slot, after the others.
-            shared_rows, shared_weights = self._shared_slot(self._shared, x, backend, plan.backend.arch, recipe)
+        if plan.weights.shared is not None:  # One more slot, after the others.
+            assert plan.recipes.shared is not None
+            shared = shared_stages(call, own_rows, plan.weights.shared, plan.recipes.shared, None)
             last = len(rows) + torch.arange(len(x), dtype=torch.int32, device=x.device)
-            positions, weights = torch.cat([positions, last[:, None]], 1), torch.cat([weights, shared_weights], 1)
-            rows = torch.cat([rows, shared_rows])  # In float32 if their types differ, which is exact.
+            positions = torch.cat([positions, last[:, None]], 1)
+            weights = torch.cat([weights, call.give(shared["shared_weights"])], 1)
+            rows = torch.cat([rows, call.give(shared["shared"])])  # In float32 if their types differ, which is exact.
             if positions.shape[1] > MAX_TOP_K:
                 call = Call(home, choose_backend(backend, plan.backend.arch, home.device, _unless_emulated))
         output = call.output(tokens.shape, tokens.dtype, None)
         call.backend.scatter(call.memory, _taken(call, rows), _taken(call, positions), _taken(call, weights), output)
         return call.finish(output, None, None)
 
-    def _shared_slot(
-        self, shared: Experts, x: torch.Tensor, backend: str, arch: str, recipe: Recipe | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        home, tokens = locate("x", x)
-        plan = shared.planner.plan(backend, arch, recipe, home.device)
-        call, expert = Call(home, plan.backend), Shared(plan.weights, resident(self._shared_gate, plan.backend))
-        stages = shared_stages(call, call.take_rows(tokens), expert, plan.recipes, None)
-        return call.give(stages["shared"]), call.give(stages["shared_weights"])
+    def _terms(self, x: torch.Tensor, ids: torch.Tensor, plan: Plan) -> str:
+        """What the ranks must have in common for each token to get the same bits on any of them."""
+        experts = self.experts
+        recipes = plan.recipes.gate, plan.recipes.up, plan.recipes.down
+        _, width, hidden = experts.gate.shape
+        activation = getattr(experts.activation, "__name__", experts.activation)
+        only_fmas = all(str(recipe.accumulator) == "fma" for recipe in recipes)  # Those are alike everywhere.
+        terms = [
+            "any arch" if only_fmas else plan.backend.arch,
+            f"{experts.format_name} E={self._shares[-1].stop} H={hidden} I={width} k={ids.shape[1]}",
+            activation if isinstance(activation, str) else type(activation).__name__,
+            f"tokens on {x.device.type}",
+            *dict.fromkeys(map(str, recipes)),
+        ]
+        return f"({', '.join(terms)})"
 
     def __repr__(self) -> str:
         ids = self.expert_ids
         return f"<ParallelLayer with experts {ids[0]} to {ids[-1]} of {self._shares[-1].stop}: {self.experts!r}>"
 
 
-def _slot_outputs(x: torch.Tensor, exchange: Exchange, call: Call, plan: Plan) -> torch.Tensor:
-    """Sends the tokens off, and computes the slots that arrive: each as a token with one slot of weight 1."""
-    format, backend = plan.recipes.gate.activations, plan.backend
+def _travel_quantized(recipes: Recipes) -> bool:
+    """Otherwise gate and up each quantise the tokens in their own way."""
+    return recipes.gate.activations == recipes.up.activations
+
+
+def _for_sending(x: torch.Tensor, plan: Plan) -> list[torch.Tensor]:
+    if not _travel_quantized(plan.recipes):
+        return [x.float()]
+    backend = plan.backend
+    tokens = quantize(x, plan.recipes.activations, role="activation", backend=backend.name, arch=backend.arch)
+    arrays = (getattr(tokens, name) for name in _TOKEN_ARRAYS)
+    return [array if array.ndim == 2 else array[:, None] for array in arrays if array is not None]
+
+
+def _slot_outputs(arrived: list[torch.Tensor], ids: torch.Tensor, call: Call, plan: Plan) -> torch.Tensor:
+    """Computes each slot that has arrived as a token with one slot of weight 1."""
     tokens: Any
-    if format == plan.recipes.up.activations:
-        ours = quantize(x.detach(), format, role="activation", backend=backend.name, arch=backend.arch)
-        arrays = [ours.data, ours.scales, None if ours.global_scale is None else ours.global_scale[:, None]]
-        arrived, ids = exchange.dispatch([array for array in arrays if array is not None])
-        data, scales, global_scale = [*arrived, None, None][:3]
-        tokens = call.take_encoded(
-            Quantized(data, scales, format, role="activation", global_scale=global_scale).stored.in_place()
-        )
-    else:  # Gate and up each quantise the tokens in their own way.
-        (data,), ids = exchange.dispatch([x.detach().float()])
-        tokens = _taken(call, data)
-    output = call.output((len(ids), x.shape[1]), result_dtype(plan.weights.down.format), None)
+    if _travel_quantized(plan.recipes):
+        format = plan.recipes.activations
+        present = (True, format.block, format.global_scale, format.zero_point)
+        parts = dict(zip(compress(_TOKEN_ARRAYS, present), arrived, strict=True))
+        quantized = Quantized(**{"scales": None} | parts, format=format, role="activation")
+        tokens = call.take_encoded(quantized.stored.in_place())
+    else:
+        tokens = _taken(call, arrived[0])
+    down = plan.weights.down
+    output = call.output((len(ids), down.shape[1]), gemm_arithmetic(down.format, plan.recipes.down).result_dtype, None)
     slots = _taken(call, ids), _taken(call, torch.ones_like(ids, dtype=torch.float32))
-    backend.fused_experts(call.memory, tokens, plan.weights, *slots, plan.recipes, None, output)
+    plan.backend.fused_experts(call.memory, tokens, plan.weights, *slots, plan.recipes, None, output)
     return call.finish(output, None, None)
 
 

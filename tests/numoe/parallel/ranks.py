@@ -4,12 +4,14 @@ import os
 import sys
 import time
 from datetime import timedelta
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch.distributed as dist
 
 import numoe
+from numoe.engine.emulated import EmulatedBackend
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import normal, synthetic_layer
 from tests.numoe.api.support import to_torch, tokens
@@ -42,6 +44,8 @@ def emulated_cases():
     fp8, nvfp4 = layer_in("fp8_block"), layer_in("nvfp4")
     yield nvfp4, {"arch": "sm_100"}
     yield layer_in("mxfp4"), {"arch": "sm_100", "recipe": numoe.Recipe(activations="mxfp4")}
+    weight_only = numoe.Experts(*nvfp4.experts.matrices, recipe=numoe.Recipe(activations="bf16"))
+    yield numoe.MoELayer(fp8.router_weight, fp8.routing, weight_only), {"arch": "sm_100"}
     bias = normal((EXPERTS, HIDDEN), 0, "bias", dtype=np.float32)
     mixed = numoe.Experts(fp8.experts.gate, nvfp4.experts.up, fp8.experts.down, activation="gpt_oss", down_bias=bias)
     shared = synthetic_layer("fp16", experts=1, hidden=HIDDEN, width=32).experts
@@ -70,9 +74,37 @@ def check_traffic():
     journeys = sum(len(set(row) - {rank}) for row in owners)
     returned = (ranks - 1) * (owners == rank).sum()  # All ranks have the same tokens here.
     assert part.bytes_sent == journeys * (HIDDEN + 4 + 2 * 3) + returned * 2 * HIDDEN
-    if ranks > 1:
-        with pytest.raises(ValueError, match="all must call one layer with one recipe"):
-            part(x, recipe=numoe.Recipe(activations="bf16") if rank else None, backend="emulate")
+
+
+def check_that_all_ranks_raise():
+    """After each error the group must still work."""
+    whole, x = layer_in("fp8_block"), to_torch(tokens(4, HIDDEN))
+    part, is_last = numoe.parallel.shard(whole), dist.get_rank() == dist.get_world_size() - 1
+    for options, cause in [
+        ({"arch": "sm_100"}, r"rank 0 has \(sm_90.* has \(sm_100"),
+        ({"recipe": numoe.Recipe(activations="bf16")}, "activations e4m3.*activations bf16"),
+        ({"recipe": numoe.Recipe(promote_every=64)}, "every 128 .*every 64"),
+    ]:
+        with pytest.raises(ValueError, match=f"all must call one layer with one recipe.*{cause}"):
+            part(x, backend="emulate", **(options if is_last else {}))
+    gguf = layer_in("q8_0")
+    compare(gguf, numoe.parallel.shard(gguf), arch="sm_100" if is_last else "sm_90")
+
+    def raises(error, cause):
+        return pytest.raises(error, match=cause) if is_last else pytest.raises(RuntimeError, match=f"failed .*{cause}")
+
+    for wrong, error, cause in [
+        ({"x": x[:, :64]}, ValueError, "x has shape"),
+        ({"x": None}, TypeError, "x is a NoneType"),
+        ({"backend": "gpu"}, ValueError, "backend is 'gpu'"),
+    ]:
+        with raises(error, cause):
+            part(**{"x": x, "backend": "emulate"} | (wrong if is_last else {}))
+    with pytest.MonkeyPatch.context() as patch, raises(MemoryError, "no room"):
+        if is_last:
+            patch.setattr(EmulatedBackend, "fused_experts", Mock(side_effect=MemoryError("no room")))
+        part(x, backend="emulate")
+    compare(whole, part)
 
 
 def same_bits(folder):
@@ -82,6 +114,8 @@ def same_bits(folder):
     assert part.experts.gate.shape[0] == len(part.expert_ids) == 8 // dist.get_world_size()
     compare(numoe.load(folder, layer=1, format="fp8_block"), part)
     check_traffic()
+    if dist.get_world_size() > 1:
+        check_that_all_ranks_raise()
 
 
 def agree_and_then_one_dies(folder):

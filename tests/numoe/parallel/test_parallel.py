@@ -56,7 +56,7 @@ def test_groups_of_1_2_and_4_agree_and_a_rank_that_dies_ends_the_others(tmp_path
         print(f"the others ended within {time.monotonic() - death:.1f} s")
         assert dying.returncode == 9, "\n".join(errors)
         for survivor, error in zip(survivors, errors[1:], strict=True):
-            assert survivor.returncode != 0 and "in dispatch" in error and "RuntimeError" in error, error
+            assert survivor.returncode != 0 and "in confirm" in error and "RuntimeError" in error, error
     finally:
         for process in processes:
             process.kill()
