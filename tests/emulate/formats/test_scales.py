@@ -8,8 +8,8 @@ from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import Encoded, dequantize, quantize, scale_values, unpack
 from emulate.reference import oracle
 from emulate.reference.bounds import quantize_bound
+from tests.emulate.formats.test_format import boundaries, gfloat_info
 from tests.emulate.support import E4M3, F32, assert_bits, normal
-from tests.emulate.test_formats import boundaries, gfloat_info
 
 NVFP4 = resolve_format("nvfp4", "activation")
 TABLE = [0.5, -2, 0, 4, 1]
