@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulate.formats.elements import element_named
 from emulate.formats.format import Format
 from emulate.formats.packing import pack, packed_values, unpack
 from emulate.formats.rounding import NO_NOISE, encode, integers_near, noise_for
@@ -26,15 +25,12 @@ __all__ = [
     "SMALLEST_SCALE",
     "Encoded",
     "code_values",
-    "decode_to_bf16",
     "dequantize",
     "pack",
     "quantize",
     "scale_values",
     "unpack",
 ]
-
-_BF16 = element_named("bf16")
 
 
 class Encoded(NamedTuple):
@@ -83,7 +79,7 @@ class Encoded(NamedTuple):
         """Any rows of a matrix, as codes less their zero points, in a new dense float32 array."""
         values = code_values(self.data[start:stop], self.format)
         if self.zero_points is not None:
-            runs, zero_points = _in_runs(values, self._for_each_row(self.zero_points, start, stop), self.format)
+            runs, zero_points = in_runs(values, self._for_each_row(self.zero_points, start, stop), self.format)
             runs -= zero_points
         return values
 
@@ -97,7 +93,7 @@ class Encoded(NamedTuple):
         return per_block[np.arange(start, stop) // self.format.block[0]]
 
 
-def _in_runs(values: np.ndarray, per_block: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
+def in_runs(values: np.ndarray, per_block: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
     """A view of dense rows as equal runs within blocks, and each run's number from `per_block` [rows, blocks]."""
     assert format.block is not None
     (rows, columns), width = values.shape, format.block[1]
@@ -112,27 +108,6 @@ def code_values(data: np.ndarray, format: Format) -> np.ndarray:
     return packed_values(data, format.element_type) if format.packed else format.element_type.decode(data)
 
 
-@np.errstate(all="ignore")
-def decode_to_bf16(matrix: Encoded, start: int, stop: int) -> np.ndarray:
-    """Rows as (code - zero point) * block scale, rounded once to the nearest bf16, in a float32 array."""
-    format, element = matrix.format, matrix.format.element_type
-    values = matrix.unscaled_rows(start, stop)
-    if format.block is None:
-        return _nearest_bf16(values)
-    runs, scales = _in_runs(values, matrix.row_scales(start, stop), format)
-    smallest_code = 2.0 ** (element.min_exponent - element.mantissa_bits)
-    if format.fits_bf16 and not (np.abs(scales) < 2.0**_BF16.min_exponent / smallest_code).any():
-        runs *= scales  # Nothing needs rounding.
-        return values
-    return _nearest_bf16(runs * scales.astype(np.float64)).reshape(values.shape)
-
-
-def _nearest_bf16(exact: np.ndarray) -> np.ndarray:
-    """A cast from float64 would go through float32, and round twice."""
-    last_place = np.maximum(np.frexp(exact)[1] - 1, _BF16.min_exponent) - _BF16.mantissa_bits
-    return np.ldexp(np.rint(np.ldexp(exact, -last_place)), last_place).astype(np.float32)
-
-
 def quantize(x: np.ndarray, format: Format) -> Encoded:
     """Quantises [..., rows, columns]. Blocks start anew in each matrix."""
     scale_shape = format.scale_shape(x.shape)
@@ -143,8 +118,10 @@ def quantize(x: np.ndarray, format: Format) -> Encoded:
         global_scales(x, format) if format.global_scale else None,
         np.empty(scale_shape or (), format.element_type.dtype) if format.zero_point else None,
     )
+    # A user's rule might look across blocks, so it sees no two tokens at once.
+    elements = 1 if callable(format.scale_rule) and x.ndim == 2 else ELEMENTS_AT_ONCE
     if x.size:
-        run_jobs([partial(_quantize_band, x[rows], band) for rows, band in _bands(result)], work=32 * x.size)
+        run_jobs([partial(_quantize_band, x[rows], band) for rows, band in _bands(result, elements)], work=32 * x.size)
     return result
 
 
@@ -163,11 +140,11 @@ def dequantize(encoded: Encoded, dtype: Any = np.float32) -> np.ndarray:
     return values
 
 
-def _bands(encoded: Encoded) -> Iterator[tuple[tuple[Any, ...], Encoded]]:
+def _bands(encoded: Encoded, elements: int = ELEMENTS_AT_ONCE) -> Iterator[tuple[tuple[Any, ...], Encoded]]:
     """Bands of whole blocks, small enough to stay in the CPU's cache, each with its index into the tensor."""
     *matrices, rows, columns = encoded.shape
     side = encoded.format.block[0] if encoded.format.block else 1
-    height = side * max(1, ELEMENTS_AT_ONCE // (side * max(1, columns)))
+    height = side * max(1, elements // (side * max(1, columns)))
     for index in np.ndindex(*matrices):
         matrix = encoded.matrix(index)
         for start in range(0, rows, height):
@@ -198,6 +175,8 @@ def _quantize_band(x: np.ndarray, target: Encoded) -> None:
         values *= _spread(inverse_scales, format, values.shape)
     elif target.global_scale is not None:
         values *= 1 / global_scale
+    elif not format.element_type.has_nan and np.isnan(values).any():
+        raise ValueError(f"a value is NaN, and the format {format} has no code for NaN and no scale to carry it")
     codes = _codes(values, zero_points, format, noise)
     target.data.view(codes.dtype)[...] = pack(codes, format.element_type.bits) if format.packed else codes
 

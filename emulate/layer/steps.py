@@ -7,8 +7,9 @@ import numpy as np
 from emulate.activations import Activation, apply_activation, resolve_activation
 from emulate.activations.elementary import fma
 from emulate.formats import Format
+from emulate.formats.decoding import decode_to_bf16
 from emulate.formats.elements import element_named
-from emulate.formats.quantizers import Encoded, decode_to_bf16, quantize
+from emulate.formats.quantizers import Encoded, quantize
 from emulate.recipe import GemmArithmetic, Recipe, Scaling, gemm_arithmetic
 from emulate.sums.gemm import BlockScales, Operand, cuts_of, multiply
 

@@ -1,11 +1,15 @@
 """Codes and rounding boundaries, against ml_dtypes and gfloat."""
 
+import pickle
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import Encoded, dequantize, pack, quantize, unpack
+from emulate.recipe import Recipe
 from emulate.reference import oracle
 from tests.emulate.support import F32, assert_bits
 
@@ -120,6 +124,13 @@ def test_presets():
         ({"element": "bf16", "block": (1, 32)}, ValueError, "overflow"),
         ({"rounding": "up"}, ValueError, "rounding is 'up'"),
         ({"seed": -1}, ValueError, "seed is -1"),
+        ({"packed": True}, ValueError, "1, 2 or 4 bits"),
+        ({"element": "int4", "packed": "False"}, TypeError, "packed is 'False'"),
+        ({"element": "int4", "full_range": "False"}, TypeError, "full_range is 'False'"),
+        ({"element": "uint4", "block": (1, 32), "zero_point": "False"}, TypeError, "zero_point is 'False'"),
+        ({"full_range": True}, ValueError, "full_range is for 'intN'"),
+        ({"block": (1, 32), "zero_point": True}, ValueError, "unsigned codes"),
+        ({"element": "fp16", "decode_to": "bf16"}, ValueError, "at most 8 bits"),
     ],
 )
 def test_impossible_formats_are_named(fields, error, message):
@@ -134,3 +145,12 @@ def test_bad_names_and_roles():
         resolve_format("bf16", "token")
     with pytest.raises(ValueError, match="tokens would share a scale"):
         resolve_format(resolve_format("fp8_block"), "activation")
+
+
+def test_formats_that_the_first_release_pickled_get_the_later_fields():
+    assert pickle.loads(Path(__file__).with_name("formats_v1.pickle").read_bytes()) == [
+        *map(resolve_format, ("fp8_block", "mxfp4", "nvfp4", "q4_k")),
+        Format("int4", block=(1, 32), scale="fp16"),
+        Format([-1, 0.5, 1], rounding="stochastic", seed=3),
+        Recipe(activations="mxfp4"),
+    ]

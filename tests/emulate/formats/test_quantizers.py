@@ -5,7 +5,7 @@ from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import SMALLEST_SCALE, Encoded, dequantize, quantize
 from emulate.reference import oracle
 from emulate.reference.bounds import quantize_bound
-from tests.emulate.support import E4M3, F32, assert_bits, normal
+from tests.emulate.support import E4M3, F32, WEIGHT_FORMATS, assert_bits, normal
 
 FP8 = resolve_format("fp8_block", "activation")
 MX = Format("e4m3", block=(1, 32), scale="e8m0")
@@ -104,3 +104,54 @@ def test_stochastic_rounding_differs_between_columns_and_between_unequal_rows():
 def test_stochastic_rounding_gives_a_row_the_same_bits_alone_and_in_a_batch():
     x = normal(0, 5, 96)
     assert_bits(quantize(x[3:4], NOISY).data, quantize(x, NOISY).data[3:4])
+
+
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
+def test_the_oracle_reads_every_weight_format_alike_and_near_its_input(name):
+    x, format = normal(0, 2, 130, 160), WEIGHT_FORMATS[name]
+    encoded = quantize(x, format)
+    values = dequantize(encoded, np.float64)
+    assert_bits(values, oracle.dequantize(encoded))
+    element = format.element_type
+    useful_bits = min(element.bits - 1, element.mantissa_bits + 1)
+    assert np.linalg.norm(values - x) < 2.0**-useful_bits * np.linalg.norm(x)
+
+
+def test_a_full_range_uses_all_16_codes():
+    encoded = quantize(F32([[-15, 15, -1, 3, 14]]), Format("int4", block=(1, 8), full_range=True))
+    assert (encoded.scales.item(), encoded.data.tolist()) == (2, [[-8, 7, 0, 2, 7]])
+
+
+@pytest.mark.parametrize(
+    ("x", "scale", "zero_point", "codes"),
+    [
+        ([-6, 0, 1, 24], 2, 3, [0, 3, 3, 15]),
+        ([8, 16, 24, 30], 2, 0, [4, 8, 12, 15]),  # The range always takes in zero.
+        ([-30, -4, -4, -2], 2, 15, [0, 13, 13, 14]),
+        ([0, 0, 0, 0], SMALLEST_SCALE, 0, [0, 0, 0, 0]),
+    ],
+)
+def test_a_zero_point_lets_the_codes_span_the_blocks_range(x, scale, zero_point, codes):
+    encoded = quantize(F32([x]), Format("uint4", block=(1, 4)))
+    assert (encoded.scales.item(), encoded.zero_points.item(), encoded.data.tolist()) == (scale, zero_point, [codes])
+    assert dequantize(encoded).tolist() == [[(code - zero_point) * scale for code in codes]]
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_a_special_value_shows_beside_a_zero_point(special):
+    values = dequantize(quantize(F32([[special, 1, -3, 12]]), Format("uint4", block=(1, 2), scale="bf16")))
+    assert not np.isfinite(values[0, :2]).any() and values[0, 2:].tolist() == [-3, 12]
+
+
+def test_a_global_scale_without_a_block_is_a_scale_for_each_row():
+    x = normal(0, 2, 3, 160) * np.exp2(normal(1, 2, 3, 1) * 9)
+    encoded, scales = quantize(x, Format("e4m3", global_scale="row")), np.abs(x).max(axis=2) / F32(448)
+    assert encoded.scales is None
+    assert_bits(encoded.global_scale, scales)
+    assert_bits(encoded.data, (x * (1 / scales[..., None])).astype(E4M3))
+
+
+@pytest.mark.parametrize("read", [dequantize, oracle.dequantize])
+def test_codes_without_their_zero_points_are_refused(read):
+    with pytest.raises(ValueError, match="without its zero points"):
+        read(quantize(normal(0, 1, 32), Format("uint4", block=(1, 32)))._replace(zero_points=None))

@@ -118,15 +118,27 @@ def test_nvfp4_is_as_documented(role):
 
 
 def test_fp4_makes_nan_its_largest_value_as_the_hardware_does():
-    assert quantize(F32([[-np.nan, 1]]), Format("e2m1")).data.item() == 0x27
+    assert quantize(F32([[-np.nan, 1]]), resolve_format("mxfp4")).data.item() == 0x77
+
+
+@pytest.mark.parametrize("element", ["e2m1", "int8", "uint4", "nf4"])
+def test_nan_is_refused_where_it_would_become_a_number(element):
+    with pytest.raises(ValueError, match="a value is NaN"):
+        quantize(F32([[np.nan, 1]]), Format(element))
+
+
+def test_a_rule_that_looks_across_blocks_cannot_make_tokens_affect_each_other():
+    format = Format("int8", block=(1, 32), scale_rule=lambda blocks: np.full(len(blocks), np.abs(blocks).max() / 127))
+    x = normal(0, 3, 64) * F32([[1], [1000], [1]])
+    assert_bits(dequantize(quantize(x, format))[:1], dequantize(quantize(x[:1], format)))
 
 
 @pytest.mark.parametrize(
     ("rounding", "expected"),
-    [("nearest", [-2, -2, 0, 0, 1, 1, 4, 4, 0]), ("toward_zero", [-2, 0, 0, 0, 0.5, 1, 1, 4, 0])],
+    [("nearest", [-2, -2, 0, 0, 1, 1, 4, 4]), ("toward_zero", [-2, 0, 0, 0, 0.5, 1, 1, 4])],
 )
 def test_a_table_rounds_between_its_values(rounding, expected):
-    encoded = quantize(F32([[-9, -1, -0.9, 0.2, 0.9, 1, 2.5, np.inf, np.nan]]), Format(TABLE, rounding=rounding))
+    encoded = quantize(F32([[-9, -1, -0.9, 0.2, 0.9, 1, 2.5, np.inf]]), Format(TABLE, rounding=rounding))
     if rounding == "nearest":  # Ties go to the value of even rank: -2 of -2 and 0, and 4 of 1 and 4.
         assert encoded.data.tolist() == [[TABLE.index(value) for value in expected]]
     assert dequantize(encoded).tolist() == [expected]
@@ -160,7 +172,7 @@ def test_a_rule_sees_each_block_alone_partial_ones_too():
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        (np.max, r"shape \[\] for blocks of shape \[4, 32\]"),
+        (np.max, r"shape \[\] for blocks of shape \[2, 32\]"),
         (lambda blocks: blocks[:, 0] * np.nan, "NaN or infinity for a finite block"),
         (lambda blocks: -blocks[:, 0], "e8m0 has no sign"),
     ],

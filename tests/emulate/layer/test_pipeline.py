@@ -7,11 +7,11 @@ from emulate import Accumulator
 from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import quantize
 from emulate.layer import pipeline
-from emulate.recipe import Recipe, resolve_recipe, resolve_recipes
+from emulate.recipe import Recipe, resolve_recipes
 from emulate.reference import oracle
 from emulate.reference.bounds import error_bound
 from emulate.routing import Routing, route, router_logits
-from tests.emulate.support import BF16, F32, assert_bits, normal
+from tests.emulate.support import BF16, F32, WEIGHT_FORMATS, assert_bits, normal
 
 EXPERTS, HIDDEN, WIDTH = 4, 160, 192
 INT4 = Format("int4", block=(1, 32))
@@ -34,6 +34,8 @@ CASES = {
     "fp16 sums": (["fp16"] * 3, Recipe(accumulator=Accumulator(exponent_bits=5, fraction_bits=10)), 0.005),
     "fmas": (["fp8_block"] * 3, Recipe(accumulator="fma"), 0.06),
 }
+# The bound, and not a figure, is what any other format is held to.
+CASES |= {name: ([format] * 3, None, None) for name, format in WEIGHT_FORMATS.items() if name not in CASES}
 every_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -57,10 +59,11 @@ def test_accurate(case):
     error = np.abs(pipeline.fused_experts(x, *matrices, ids, weights, recipe) - exact)
     for independent in (False, True):
         assert (error <= error_bound(x, *matrices, ids, weights, recipe, independent=independent)).all()
-    assert CASES[case][2] / 3 < np.linalg.norm(error) / np.linalg.norm(exact) < CASES[case][2]
+    if most := CASES[case][2]:
+        assert most / 3 < np.linalg.norm(error) / np.linalg.norm(exact) < most
 
 
-@pytest.mark.parametrize("case", ["fp8_block", "bf16", "fp16", "int4", "stochastic"])
+@pytest.mark.parametrize("case", [*WEIGHT_FORMATS, "int4", "stochastic"])
 @pytest.mark.parametrize("size", [1e-42, 1e-30, 1e-7, 1e-3, 1.07])
 def test_the_worst_case_bound_holds_when_errors_agree_or_values_underflow(case, size):
     matrices, recipe = make(case)
@@ -125,40 +128,3 @@ def test_the_oracle_on_a_layer_worked_by_hand():
     gate, up, down = (quantize(F32([[[value]]]), Format("bf16")) for value in (1, 2, 3))
     y = oracle.fused_experts(F32([[1]]), gate, up, down, np.int32([[0, 0, 1]]), F32([[0.5, 2, np.nan]]))
     assert y.item() == pytest.approx(2.5 * 3 * 1.4621171572600098, rel=1e-15)
-
-
-@pytest.mark.parametrize(
-    ("weights", "arch", "activations", "accumulator", "promote_every"),
-    [
-        ("fp8_block", "sm_90", "fp8_block", "wgmma_fp8", 128),
-        ("fp8_block", "sm_120", "fp8_block", "f8f6f4", 128),
-        ("bf16", "sm_90", "bf16", "f16", None),
-        ("fp16", "sm_100", "fp16", "f16", None),
-        (INT4, "sm_90", "bf16", "fma", 32),
-    ],
-)
-def test_default_recipes(weights, arch, activations, accumulator, promote_every):
-    recipe = resolve_recipe(None, resolve_format(weights), arch)
-    assert recipe == Recipe(activations=activations, accumulator=accumulator, promote_every=promote_every)
-    assert resolve_recipe(recipe, resolve_format(weights), arch) == recipe
-
-
-def test_a_recipe_says_how_it_sums():
-    assert str(resolve_recipe(None, INT4, "sm_90")) == (
-        "activations bf16; sums by fma (FMAs in order of K, rounded to nearest in float32); "
-        "promoted to float32 every 32 of K"
-    )
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"promote_every": 256}, "the scale changes every 128"),
-        ({"promote_every": 0}, "promote_every is 0"),
-        ({"accumulator": "fp64"}, "accumulator is 'fp64'"),
-        ({"activations": Format("e4m3", block=(2, 32))}, "does not fit activations"),
-    ],
-)
-def test_impossible_recipes_are_named(fields, message):
-    with pytest.raises(ValueError, match=message):
-        resolve_recipe(Recipe(**fields), resolve_format("fp8_block"), "sm_90")

@@ -8,12 +8,13 @@ import pytest
 import emulate
 from emulate.activations.elementary import fma
 from emulate.formats import Format, resolve_format
+from emulate.formats.decoding import decode_to_bf16
 from emulate.formats.quantizers import dequantize, quantize
 from emulate.layer import steps
-from emulate.recipe import Recipe, resolve_recipe
+from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
 from emulate.reference import oracle
 from emulate.reference.bounds import gemm_bound
-from tests.emulate.support import BF16, F32, FP16, assert_bits, exact_fma, normal
+from tests.emulate.support import BF16, F32, FP16, WEIGHT_FORMATS, assert_bits, exact_fma, normal
 
 FP8 = resolve_format("fp8_block", "activation")
 
@@ -82,13 +83,42 @@ def test_a_16_bit_gemm_is_one_chain(format, dtype):
     assert_bits(steps.grouped_gemm(a, b, OFFSETS, recipe)[4:10], emulate.mma(a.data[4:10], b.data[2]).astype(dtype))
 
 
+def decodes_to_bf16(format):
+    return gemm_arithmetic(format, resolve_recipe(None, format, "sm_90")).decodes_to_bf16
+
+
+@pytest.mark.parametrize("format", [*filter(decodes_to_bf16, WEIGHT_FORMATS.values())], ids=str)
+def test_decoded_weights_are_summed_as_bf16_weights_are(format):
+    a, b, recipe = operands(format, None)
+    sums = emulate.mma(a.data[4:10], decode_to_bf16(b.matrix(2), 0, 288).astype(BF16))
+    expected = sums if b.global_scale is None else sums * b.global_scale[2]
+    assert_bits(steps.grouped_gemm(a, b, OFFSETS, recipe)[4:10], expected.astype(BF16))
+
+
+def test_zero_points_are_taken_from_codes_that_are_not_decoded():
+    format = Format("uint4", block=(1, 2))
+    b = quantize(F32([[[-6, 24, 1, 15]]]), format)
+    a, recipe = (
+        quantize(F32([[1, 2, 3, 4]]), Format("bf16")),
+        resolve_recipe(Recipe(accumulator="fma"), format, "sm_90"),
+    )
+    assert steps.grouped_gemm(a, b, np.int32([0, 1]), recipe).item() == -6 + 48 + 3 + 60
+
+
+def test_scales_for_rows_come_last_after_promotions_every_128():
+    a, b, recipe = operands(Format("e4m3", global_scale="row"), None)
+    sums = sum(emulate.mma(a.data[4:10, k : k + 128], b.data[2, :, k : k + 128]) for k in (0, 128, 256))
+    expected = sums * np.outer(a.global_scale[4:10], b.global_scale[2])
+    assert_bits(steps.grouped_gemm(a, b, OFFSETS, recipe)[4:10], expected.astype(BF16))
+
+
 def test_an_fp16_result_overflows_to_infinity():
     format = Format("fp16")
     a, b = quantize(np.full((1, 32), 256, F32), format), quantize(np.full((1, 1, 32), -8, F32), format)
     assert steps.grouped_gemm(a, b, np.int32([0, 1]), resolve_recipe(None, format, "sm_90")).item() == -np.inf
 
 
-@pytest.mark.parametrize("format", ["fp8_block", "bf16", "fp16", Format("int4", block=(2, 24))], ids=str)
+@pytest.mark.parametrize("format", [*WEIGHT_FORMATS.values(), Format("int4", block=(2, 24))], ids=str)
 def test_grouped_gemm_is_within_its_bound_of_the_oracle(format):
     a, b, recipe = operands(format, None)
     exact, result = oracle.grouped_gemm(a, b, OFFSETS), steps.grouped_gemm(a, b, OFFSETS, recipe)
