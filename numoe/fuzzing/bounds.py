@@ -17,7 +17,7 @@ import numpy as np
 from emulate.formats import Format
 from emulate.formats.quantizers import Encoded
 from numoe.fuzzing.case import spread
-from numoe.fuzzing.precision import Precision, block_of
+from numoe.fuzzing.precision import Precision, block_of, has_float_codes
 
 _AMAX_FLOOR = 1e-4  # DeepGEMM's quantiser raises smaller block maxima to this; others use less.
 _GLOBAL_REACH = 2.0**-12  # Blocks this far below a global maximum come near the subnormals of their E4M3 scale.
@@ -91,7 +91,8 @@ class Quantizing(NamedTuple):
         amax = _block_maxima(most, block_of(format))
         if format.global_scale:
             axes = -1 if format.global_scale == "row" else (-2, -1)
-            amax = np.maximum(amax, most.max(axis=axes, keepdims=True, initial=0) * _GLOBAL_REACH)
+            reach = _GLOBAL_REACH if format.block else 1
+            amax = np.maximum(amax, most.max(axis=axes, keepdims=True, initial=0) * reach)
         element = format.element_type
         step = np.maximum(amax, _AMAX_FLOOR) * (2.0 ** (element.min_exponent - element.mantissa_bits) / element.largest)
         relative: np.ndarray | float = 1 / (2 ** (element.mantissa_bits + 1) + 1)
@@ -127,8 +128,8 @@ def quantized(estimate: Estimate, precision: Precision) -> Estimate:
 
 def scale_error(tensor: Encoded, precision: Precision) -> float:
     """The relative error of a tensor that was decoded to 16 bits: one rounding of the scale, one of the product."""
-    if tensor.format.gguf:
-        return 2 * precision.unit * (tensor.format.element != "gguf_bf16")
+    if not has_float_codes(tensor.format):
+        return 2 * precision.unit * (tensor.format.has_scales or not tensor.format.fits_bf16)
     factors = [part.astype(np.float32) for part in (tensor.scales, tensor.global_scale) if part is not None]
     return 2 * precision.unit * any((np.abs(np.frexp(factor)[0]) > 0.5).any() for factor in factors)
 

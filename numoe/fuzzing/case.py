@@ -11,11 +11,14 @@ import numpy as np
 
 from emulate.formats import Format
 from emulate.formats.quantizers import Encoded, dequantize
+from emulate.integers import ceil_div
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.precision import PRECISIONS, Precision
 from numoe.fuzzing.runner import LocalRunner
 from numoe.fuzzing.symptoms import Arrays, Symptom
 from numoe.quantized import Quantized
+
+_SUFFIXES = {"data": "", "scales": "_scales", "global_scale": "_global_scale", "zero_points": "_zero_points"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,8 +79,7 @@ class Case(ABC):
         return PRECISIONS[self.format]
 
     def encoded(self, name: str, format: Format) -> Encoded:
-        data, scales, global_scale = _parts(self.arrays, name)
-        return Encoded(data, scales, format, global_scale)
+        return Encoded(format=format, **_parts(self.arrays, name))
 
     def __repr__(self) -> str:
         return f"<{self.target} case: {self}>"
@@ -90,13 +92,20 @@ def by_name(result: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return dict(zip(names, result, strict=True))
 
 
-def _parts(arrays: Mapping[str, Any], name: str) -> tuple[Any, Any, Any]:
-    return arrays[name], arrays.get(f"{name}_scales"), arrays.get(f"{name}_global_scale")
+def named_parts(name: str, tensor: Encoded) -> Arrays:
+    """A tensor's arrays, under the names that a case keeps them by."""
+    parts = {name + suffix: getattr(tensor, part) for part, suffix in _SUFFIXES.items()}
+    return {key: array for key, array in parts.items() if array is not None}
+
+
+def _parts(arrays: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The inverse of `named_parts`, as keyword arguments."""
+    present = {part: arrays[name + suffix] for part, suffix in _SUFFIXES.items() if name + suffix in arrays}
+    return {"data": arrays[name], "scales": None} | present
 
 
 def as_quantized(arrays: Mapping[str, Any], name: str, format: Format) -> Quantized:
-    data, scales, global_scale = _parts(arrays, name)
-    return Quantized(data, scales, format, global_scale=global_scale)
+    return Quantized(format=format, **_parts(arrays, name))
 
 
 def decode(tensor: Encoded) -> np.ndarray:
@@ -104,7 +113,7 @@ def decode(tensor: Encoded) -> np.ndarray:
 
 
 def block_grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    return (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+    return (*shape[:-2], ceil_div(shape[-2], block[0]), ceil_div(shape[-1], block[1]))
 
 
 def spread(per_block: np.ndarray, shape: tuple[int, ...], block: tuple[int, int]) -> np.ndarray:

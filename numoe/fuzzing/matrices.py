@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from emulate.formats import Format
-from emulate.formats.quantizers import pack, quantize
+from emulate.formats.quantizers import Encoded, pack, quantize
 from numoe.fuzzing.blueprint import Blueprint
-from numoe.fuzzing.case import Arrays, block_grid, spread
+from numoe.fuzzing.case import Arrays, block_grid, named_parts, spread
 from numoe.fuzzing.ingredients import binades, signs, stream, to_half
-from numoe.fuzzing.precision import block_of
+from numoe.fuzzing.precision import block_of, has_float_codes
 
 _PALETTE = 2048  # Codes are looked up, which is several times faster than drawing and rounding each.
 _LARGEST_DRAWN = 448.0
@@ -33,23 +33,40 @@ class Matrix(NamedTuple):
     format: Format
 
     def stored(self, name: str) -> Arrays:
+        return named_parts(name, self._as_drawn() if has_float_codes(self.format) else self._quantized())
+
+    def _as_drawn(self) -> Encoded:
         codes, scales, factors, format = self
         if format.global_scale is None:
             scales = scales * factors
         if format.block is None:
             values = codes * spread(scales.astype(np.float32), codes.shape, block_of(format))
             if format == Format("fp32"):  # The rows that meet a GGUF type, which an honest kernel may round.
-                return {name: to_half(values, "bf16").astype(np.float32)}
-            return {name: quantize(values, format).data if format.gguf else to_half(values, str(format))}
+                return Encoded(to_half(values, "bf16").astype(np.float32), None, format)
+            return Encoded(to_half(values, str(format)), None, format)
         if format.scale == "e8m0":
-            scales = (
-                (np.log2(np.maximum(scales, _SMALLEST_E8M0)).round() + 127).astype(np.uint8).view(format.scale_dtype)
-            )
-        arrays = {name: pack(codes) if format.packed else codes, f"{name}_scales": scales.astype(format.scale_dtype)}
-        if format.global_scale is not None:
-            shape = format.global_scale_shape(codes.shape) or ()
-            arrays[f"{name}_global_scale"] = factors.reshape(shape).astype(np.float32)
-        return arrays
+            exponents = np.log2(np.maximum(scales, _SMALLEST_E8M0)).round()
+            scales = (exponents + 127).astype(np.uint8).view(format.scale_dtype)
+        global_shape = format.global_scale_shape(codes.shape)
+        global_scale = None if global_shape is None else factors.reshape(global_shape).astype(np.float32)
+        return Encoded(pack(codes) if format.packed else codes, scales.astype(format.scale_dtype), format, global_scale)
+
+    def _quantized(self) -> Encoded:
+        codes, scales, factors, format = self
+        scales = (scales * factors).astype(np.float32)
+        if format.block is None:
+            return quantize(codes * spread(scales, codes.shape, block_of(format)), format)
+        tensor = quantize(codes * spread(np.abs(scales), codes.shape, format.block), format)
+        if tensor.scales is not None and (scales < 0).any():  # A quantiser makes no negative scale.
+            tensor.scales[scales < 0] *= -1
+        return tensor
+
+
+def _drawn_as(format: Format) -> Format:
+    """For any other format than those with float codes, values are drawn first, and quantised when they are stored."""
+    if has_float_codes(format):
+        return format
+    return Format("e4m3", block=block_of(format)) if format.has_scales else Format("fp32")
 
 
 def reach_smallest_scale(lowered: Matrix, raised: Matrix) -> None:
@@ -114,6 +131,7 @@ def _codes(
 
 def random_matrix(blueprint: Blueprint, format: Format, name: str, shape: tuple[int, ...], fill: Fill) -> Matrix:
     """`shape` is [E, rows, columns] for weights and [rows, columns] for activations."""
+    stored_as, format = format, _drawn_as(format)
     rng, extras, block = stream(blueprint, name), blueprint.extras, block_of(format)
     codes = _codes(blueprint, rng, format, shape, fill)
     # FP4 keeps only three powers of two exactly. So the rows that make one block of activations are of one size.
@@ -146,4 +164,4 @@ def random_matrix(blueprint: Blueprint, format: Format, name: str, shape: tuple[
         shift = np.exp2(rng.integers(-1, 3, block_grid(shape, block))).astype(np.float32)
         scales = spread(scales, shift.shape, (block[1], 1)) * shift
         codes = (codes.astype(np.float32) / spread(shift, shape, block)).astype(codes.dtype)
-    return Matrix(codes, scales, factors, format)
+    return Matrix(codes, scales, factors, stored_as)

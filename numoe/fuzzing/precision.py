@@ -1,30 +1,24 @@
-"""For each format that can be fuzzed, how coarsely an honest kernel may compute."""
+"""For each format that can be fuzzed, how coarsely an honest kernel may compute. It follows from the format."""
 
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from emulate.formats import Format, resolve_format
-from emulate.formats.ggml import TYPE_NAMES
+from emulate.formats import FORMAT_NAMES, Format, resolve_format
+from emulate.recipe import resolve_recipe
 from numoe.fuzzing.blueprint import BLOCK
 
 _BF16 = np.dtype(ml_dtypes.bfloat16)
-_POWERS_ONLY = ("float_scales", "negative_scales")
+_COARSEST_ARCH = "sm_100"  # Its default recipes quantise the activations of every format that any architecture's do.
 
 
 class Precision(NamedTuple):
     name: str
-    operand: str  # The format of a lone GEMM's rows.
-    bias: float  # How far results may lean one way on average. Saturation and flushing pull toward zero.
-    sum_unit: float = 2.0**-11  # What one addition may lose, relative to the terms. Hopper's FP8 sums keep 13 bits.
-    half: np.dtype = _BF16  # The 16-bit type of tokens, intermediates and results.
-    lacks: tuple[str, ...] = ("smallest_scale",)  # Features that the format cannot express.
 
     @property
-    def unit(self) -> float:
-        """The largest relative error of a rounding to 16 bits."""
-        return float(ml_dtypes.finfo(self.half).eps) / 2
+    def weights(self) -> Format:
+        return resolve_format(self.name)
 
     @property
     def activations(self) -> Format:
@@ -32,30 +26,63 @@ class Precision(NamedTuple):
         return resolve_format(self.name, "activation")
 
     @property
-    def row_multiple(self) -> int:
-        """A row of weights holds a whole number of a GGUF type's blocks."""
-        kind = resolve_format(self.name).block_type
-        return kind.values if kind else 1
+    def operand(self) -> Format:
+        """The format of a lone GEMM's rows."""
+        return resolve_recipe(None, self.weights, _COARSEST_ARCH).activations
 
     @property
     def quantized(self) -> bool:
-        return self.activations.block is not None
+        return self.activations.has_scales
+
+    @property
+    def half(self) -> np.dtype:
+        """The 16-bit type of tokens, intermediates and results."""
+        return self.activations.dtype if self.activations.element == "fp16" else _BF16
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of a rounding to 16 bits."""
+        return float(ml_dtypes.finfo(self.half).eps) / 2
+
+    @property
+    def sum_unit(self) -> float:
+        """What one addition may lose, relative to the terms. Hopper's FP8 sums keep 13 bits."""
+        return 2.0**-11 if self.quantized else 2.0**-20
+
+    @property
+    def bias(self) -> float:
+        """How far results may lean one way on average. Saturation and flushing pull toward zero."""
+        if not self.quantized:
+            return self.unit / 4
+        element = self.activations.element_type
+        saturates, flushes = self.activations.scale == "e8m0", element.bits <= 4
+        return 2.0 ** (saturates + flushes - element.mantissa_bits - 3)
+
+    @property
+    def lacks(self) -> tuple[str, ...]:
+        """Features that the format cannot express."""
+        if self.weights.scale == "e8m0":
+            return ("float_scales", "negative_scales", *["smallest_scale"] * (not has_float_codes(self.weights)))
+        # Tensor cores ignore the sign of an E4M3 scale.
+        return ("negative_scales", "smallest_scale") if self.weights.global_scale else ("smallest_scale",)
+
+    @property
+    def row_multiple(self) -> int:
+        """A row of weights holds a whole number of a GGUF type's blocks."""
+        kind = self.weights.block_type
+        return kind.values if kind else 1
+
+
+def has_float_codes(format: Format) -> bool:
+    """Whether it is a 16-bit or 32-bit float, or E4M3 or FP4 under block scales. Cases draw such codes directly."""
+    if format.block is None:
+        return format in (Format("bf16"), Format("fp16"), Format("fp32"))
+    return format.element == "e4m3" or (format.element == "e2m1" and bool(format.packed))
 
 
 def block_of(format: Format) -> tuple[int, int]:
-    """Formats without scales still get values that change from block to block."""
-    return format.block or (BLOCK, BLOCK)
+    """Formats without block scales still get values that change from block to block."""
+    return format.block or (1 if format.global_scale == "row" else BLOCK, BLOCK)
 
 
-PRECISIONS = {
-    precision.name: precision
-    for precision in (
-        Precision("fp8_block", "fp8_block", bias=2.0**-6),
-        Precision("bf16", "bf16", bias=2.0**-10, sum_unit=2.0**-20),
-        Precision("fp16", "fp16", bias=2.0**-13, sum_unit=2.0**-20, half=np.dtype(np.float16)),
-        Precision("mxfp8", "mxfp8", bias=2.0**-5, lacks=_POWERS_ONLY),
-        Precision("mxfp4", "mxfp8", bias=2.0**-2, lacks=_POWERS_ONLY),
-        Precision("nvfp4", "nvfp4", bias=2.0**-3, lacks=("negative_scales", "smallest_scale")),
-        *(Precision(name, name, bias=2.0**-10, sum_unit=2.0**-20) for name in TYPE_NAMES),
-    )
-}
+PRECISIONS = {name: Precision(name) for name in FORMAT_NAMES}

@@ -1,6 +1,5 @@
 """The kinds of kernel that can be fuzzed."""
 
-from emulate.formats.ggml import TYPE_NAMES
 from numoe.fuzzing.case import Case
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.targets.experts import ExpertsCase
@@ -22,6 +21,7 @@ def resolve_target(target: str, format: object) -> tuple[type[Case], str]:
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
     if str(format) not in PRECISIONS:
         raise ValueError(f"format must be one of {', '.join(PRECISIONS)} for fuzzing, not {str(format)!r}")
-    if target == "quantizer" and str(format) in TYPE_NAMES:
-        raise ValueError(f"target 'quantizer' does not take {format}: no rule says which scales a GGUF type must get")
+    precision = PRECISIONS[str(format)]
+    if target == "quantizer" and precision.weights.element != precision.activations.element:
+        raise ValueError(f"target 'quantizer' does not take {format}: no rule says which scales its blocks must get")
     return TARGETS[target], str(format)

@@ -25,7 +25,7 @@ _FAMILIES = {
 
 
 def _formats(name: str) -> tuple[Format, Format]:
-    return resolve_format(PRECISIONS[name].operand, "activation"), resolve_format(name)
+    return PRECISIONS[name].operand, PRECISIONS[name].weights
 
 
 class GemmCase(Case):

@@ -7,11 +7,12 @@ import numpy as np
 
 from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import Encoded
+from emulate.reference.oracle import scale_of_each
 from numoe.fuzzing import ingredients
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.bounds import Quantizing
-from numoe.fuzzing.case import Case, by_name, check_type, compare, decode, spread
-from numoe.fuzzing.precision import PRECISIONS, block_of
+from numoe.fuzzing.case import Case, by_name, check_type, compare, decode
+from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.symptoms import Arrays, Symptom
 from numoe.quantized import Quantized
 
@@ -54,7 +55,7 @@ class QuantizerCase(Case):
     def unpack(self, result: Any) -> dict[str, Any]:
         names = ("data", "scales", "global_scale")[: 3 if self._format.global_scale else 2]
         parts = by_name([getattr(result, name) for name in names] if isinstance(result, Quantized) else result, names)
-        return parts if self.precision.quantized else {"data": parts["data"]}
+        return {name: part for name, part in parts.items() if name != "scales" or self._format.block}
 
     def _expect(self) -> Arrays:
         x = self.arrays["x"].astype(np.float64)
@@ -80,17 +81,14 @@ class QuantizerCase(Case):
                 return symptom
             parts[name] = part.astype(dtype)
         result = Encoded(parts["data"], parts.get("scales"), format, parts.get("global_scale"))
-        if result.scales is not None:
+        if format.has_scales:
             bound = np.where(np.isfinite(bound), np.fmin(bound, self._nearest_code_error(result)), bound)
         return compare("decoded", decode(result), x, bound)
 
     def _nearest_code_error(self, result: Encoded) -> np.ndarray:
         """Whatever the scales, each code must be the nearest under them."""
-        assert result.scales is not None
         x, element = self.expected["decoded"], result.format.element_type
-        scales = spread(result.scales.astype(np.float64), x.shape, block_of(result.format))
-        if result.global_scale is not None:
-            scales = scales * np.expand_dims(result.global_scale, tuple(range(result.global_scale.ndim, x.ndim)))
+        scales = scale_of_each(result)
         nearest = np.clip(x / scales, -element.largest, element.largest).astype(element.dtype).astype(np.float64)
         return np.abs(nearest * scales - x) + np.abs(x) * 4 * self.precision.unit
 
