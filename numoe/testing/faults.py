@@ -58,7 +58,7 @@ class _RightKernel:
         return type(self)()
 
     def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
-        return steps.grouped_gemm(a, b, offsets, _RECIPE)
+        return steps.grouped_gemm(a, b, offsets, replace(_RECIPE, activations=a.format))
 
     def _activate(self, gate: np.ndarray, up: np.ndarray, activation: Activation) -> Encoded:
         return steps.activate(gate, up, activation, _RECIPE.activations)
