@@ -15,7 +15,7 @@ _STYLES = {
     "numoe": {"label": "numoe", "color": "#0072B2", "marker": "o", "linewidth": 2.5, "zorder": 3},
     "deepgemm": {"label": "DeepGEMM", "color": "#D55E00", "marker": "s"},
     "vllm": {"label": "vLLM", "color": "#009E73", "marker": "^"},
-    "torch": {"label": "torch._grouped_mm, bf16", "color": "#888888", "marker": "D"},
+    "torch": {"label": "torch's grouped_mm, bf16", "color": "#888888", "marker": "D"},
     "per_expert": {"label": "one expert at a time", "color": "#CC79A7", "marker": "v"},
 }
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from functools import reduce
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
@@ -60,7 +61,7 @@ class Runner(Protocol):
 def load_kernel(kernel: Kernel | str) -> Kernel:
     """A callable, or what "module:function" or "file.py:function" names."""
     if isinstance(kernel, str):
-        source, _, name = kernel.rpartition(":")
+        source, _, name = kernel.replace("::", ":").rpartition(":")  # As pytest names a function, too.
         if not source or not name:
             raise ValueError(f"the kernel must be given as module:function or file.py:function, not {kernel!r}")
         try:
@@ -73,7 +74,7 @@ def load_kernel(kernel: Kernel | str) -> Kernel:
 
 
 def _import(source: str, names: list[str]) -> Any:
-    is_file = source.endswith(".py")
+    is_file = source.lower().endswith(".py") or Path(source).name != source
     folder = str(Path(source).resolve().parent) if is_file else os.getcwd()
     if folder not in sys.path:
         sys.path.insert(0, folder)
@@ -82,7 +83,8 @@ def _import(source: str, names: list[str]) -> Any:
 
 def _run_file(path: str) -> ModuleType:
     """As a module of its own, since Triton, Numba and dataclasses look a function's module up by name."""
-    spec = importlib.util.spec_from_file_location(f"_fuzzed_{Path(path).stem}", path)
+    name = f"_fuzzed_{Path(path).stem}"
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, os.path.abspath(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

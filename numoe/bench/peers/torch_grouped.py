@@ -1,4 +1,4 @@
-"""torch's `_grouped_mm`, always in bf16: FP8 and fp16 cases give it their weights' and tokens' values beforehand."""
+"""torch's `grouped_mm`, always in bf16: FP8 and fp16 cases give it their weights' and tokens' values beforehand."""
 
 from collections.abc import Callable
 from functools import partial
@@ -41,4 +41,4 @@ class _TorchPipeline:
         self._gemm(self.activated, self.weights.down)
 
     def _gemm(self, a: ScaledTensor, b: ScaledTensor) -> torch.Tensor:
-        return torch._grouped_mm(a.data, b.data.transpose(1, 2), offs=self.layout.ends)
+        return torch.nn.functional.grouped_mm(a.data, b.data.transpose(1, 2), offs=self.layout.ends)

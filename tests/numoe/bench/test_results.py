@@ -76,7 +76,7 @@ def test_an_overlapping_kernel_is_charged_from_the_end_before():
 def test_the_plot_names_every_line(run, tmp_path):
     draw(run, tmp_path / "run.svg")
     picture = (tmp_path / "run.svg").read_text(encoding="utf-8")
-    assert all(label in picture for label in ("numoe", "vLLM", "torch._grouped_mm", "floor", "qwen3"))
+    assert all(label in picture for label in ("numoe", "vLLM", "grouped_mm", "floor", "qwen3"))
 
 
 @pytest.mark.parametrize("name", ["run.png", "run.svg", "run.pdf"])

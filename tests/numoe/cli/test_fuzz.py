@@ -103,3 +103,11 @@ def test_the_examples_of_the_page_run(capsys, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     names["test_my_kernel"]()
     assert [line for line in capsys.readouterr().out.splitlines() if line.partition("y[")[0] not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("k.PY", "k.PY:plain"), ("k.py", "k.py::plain"), ("my k (2)", "./my k (2):plain")]
+)
+def test_a_kernels_file_loads_as_people_save_and_name_it(name, kernel):
+    Path(name).write_text("# Na\u00efve.\r\nfrom tests.numoe.fuzzing.kernels import plain\r\n", "utf-8-sig")
+    assert main(["fuzz", kernel, "--no-isolate", "--examples", "1", *SMALL]) == 0
