@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from emulate.checks import integer, one_of
+from emulate.checks import flag, integer, one_of
 
 ARCHITECTURES = ("sm_90", "sm_100", "sm_120")
 # On these, only weights from GGUF files have a recipe.
@@ -44,6 +44,8 @@ class Accumulator:
             ranges["alignment_bits"] = (1, 36 if self.grouped else 42)  # A step's sum is then exact in float64.
         for name, (lowest, highest) in ranges.items():
             object.__setattr__(self, name, integer(name, getattr(self, name), lowest, highest))
+        for name in ("via_fp16", "block_scaled", "grouped"):
+            object.__setattr__(self, name, flag(name, getattr(self, name)))
         one_of("rounding", self.rounding, ("nearest", "toward_zero"))
         if self.alignment_bits is None and self.products != 1:
             raise ValueError(f"a step of {self.products} products needs alignment_bits, such as a tensor core's 25")
@@ -112,19 +114,3 @@ def resolve_accumulator(accumulator: str | Accumulator) -> Accumulator:
         return accumulator
     one_of("accumulator", accumulator, ACCUMULATORS, otherwise="an emulate.Accumulator")
     return ACCUMULATORS[accumulator]
-
-
-def tensor_core(a: str, b: str, arch: str) -> Accumulator | None:
-    """The arithmetic of the tensor core that multiplies two element types; None if the architecture has none."""
-    one_of("arch", arch, ARCHITECTURES)
-    if a == b and a in ("bf16", "fp16"):
-        return ACCUMULATORS["f16"]
-    name, takes = ("wgmma_fp8", FP8) if arch == "sm_90" else ("f8f6f4", F8F6F4)
-    return ACCUMULATORS[name] if a in takes and b in takes else None
-
-
-def block_scaled_core(a: str, b: str, arch: str) -> Accumulator | None:
-    """`tensor_core` for the instructions that take block scales."""
-    if tensor_core(a, b, arch) != ACCUMULATORS["f8f6f4"]:
-        return None
-    return ACCUMULATORS["mxf4" if a == b == "e2m1" else "mxf8f6f4"]

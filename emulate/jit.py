@@ -11,8 +11,10 @@ import numba
 import numba.extending
 from numba.core.caching import FunctionCache
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:16]
+_PACKAGE = Path(__file__).parent
+# The float64 reference shares no arithmetic with the rest, so nothing compiled can depend on it.
+_SOURCES = sorted(path for path in _PACKAGE.rglob("*.py") if not path.is_relative_to(_PACKAGE / "reference"))
+_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
 _WORK_FOR_THREADS = 1 << 24  # Multiply-adds. Below this, starting threads costs more than it saves.
 
 # Numba's annotations miss some of njit's options, and count an intrinsic's typing context as a caller's argument.

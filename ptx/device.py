@@ -69,11 +69,6 @@ class Device(Protocol):
         """Encodes tensor maps and packs arguments, once for any number of runs."""
 
 
-def is_hopper_or_later(arch: str) -> bool:
-    """From there on a kernel may start before the previous one ends, and has instructions of its architecture alone."""
-    return int(arch.removeprefix("sm_")) >= 90
-
-
 def parameters(arguments: tuple[Any, ...]) -> Iterator[int | float | Buffer | TensorMap]:
     """Arguments as a kernel receives them: NamedTuples travel field by field."""
     for argument in arguments:

@@ -30,6 +30,10 @@ class Target:
         return divmod(int(self.name.removeprefix("sm_")), 10)
 
     @property
+    def assembler_name(self) -> str:
+        return self.name + "a" * self.specific
+
+    @property
     def has_tma(self) -> bool:
         return self.tma_destination is not None
 

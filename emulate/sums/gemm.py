@@ -46,7 +46,7 @@ class Operand(NamedTuple):
         return Operand(self.codes[rows], self.element, None if self.scales is None else self.scales[rows], blocks)
 
 
-class Rows(Protocol):
+class RowSource(Protocol):
     """A matrix that gives its rows a tile at a time, so that no more than a tile need ever be decoded."""
 
     @property
@@ -61,7 +61,9 @@ def cuts_of(depth: int, intervals: Iterable[int]) -> np.ndarray:
 
 
 def multiply(
-    products: Sequence[tuple[Rows, Rows, np.ndarray]], accumulator: Accumulator, cuts: np.ndarray | None = None
+    products: Sequence[tuple[RowSource, RowSource, np.ndarray]],
+    accumulator: Accumulator,
+    cuts: np.ndarray | None = None,
 ) -> None:
     """For each (a, b, totals), adds a times b transposed to the float32 totals.
 
@@ -82,9 +84,9 @@ def _tiles(size: int) -> list[slice]:
 
 
 def _multiply_tile(
-    left: Rows,
+    left: RowSource,
     rows: slice,
-    right: Rows,
+    right: RowSource,
     columns: slice,
     totals: np.ndarray,
     accumulator: Accumulator,

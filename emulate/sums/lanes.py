@@ -18,15 +18,15 @@ LANES = 32
 EXPONENT_OF_ZERO = -400  # So low that no product with a zero ever has the largest exponent.
 
 
-class Lanes(types.Type):
+class SimdLanes(types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
-        super().__init__(name=f"Lanes({dtype})")
+        super().__init__(name=f"SimdLanes({dtype})")
 
 
-@register_model(Lanes)
+@register_model(SimdLanes)
 class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: Lanes) -> None:
+    def __init__(self, manager: Any, lanes: SimdLanes) -> None:
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), LANES))
 
 
@@ -56,9 +56,9 @@ def _operands(context: Any, builder: Any, signature: Any, arguments: Any) -> lis
 def _define_operator(operation: Callable[..., Any], instruction: str) -> None:
     @type_callable(operation)
     def _(context: Any) -> Any:
-        return lambda x, y: x if isinstance(x, Lanes) and (x == y or isinstance(y, types.Number)) else None
+        return lambda x, y: x if isinstance(x, SimdLanes) and (x == y or isinstance(y, types.Number)) else None
 
-    @lower_builtin(operation, Lanes, types.Any)
+    @lower_builtin(operation, SimdLanes, types.Any)
     def _(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         prefix = "f" if isinstance(signature.return_type.dtype, types.Float) else ""
         return getattr(builder, prefix + instruction)(*_operands(context, builder, signature, arguments))
@@ -85,14 +85,14 @@ minimum = intrinsic(lambda typing, x, y: (x(x, y), _llvm("smin")))
 truncate = intrinsic(lambda typing, x: (x(x), _llvm("trunc")))
 round_to_even = intrinsic(lambda typing, x: (x(x), _llvm("rint")))
 fused_multiply_add = intrinsic(lambda typing, x, y, z: (x(x, y, z), _llvm("fma")))
-fill = intrinsic(lambda typing, x: (Lanes(x)(x), lambda *call: _operands(*call)[0]))
+fill = intrinsic(lambda typing, x: (SimdLanes(x)(x), lambda *call: _operands(*call)[0]))
 
 
 def _pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     kind = signature.args[0]
     matrix = context.make_array(kind)(context, builder, arguments[0])
     item = cgutils.get_item_pointer(context, builder, kind, matrix, arguments[1:3])
-    return builder.bitcast(item, context.get_value_type(Lanes(kind.dtype)).as_pointer())
+    return builder.bitcast(item, context.get_value_type(SimdLanes(kind.dtype)).as_pointer())
 
 
 @intrinsic
@@ -102,7 +102,7 @@ def load(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_pointer(context, builder, signature, arguments), align=1)
 
-    return Lanes(matrix.dtype)(matrix, types.intp, types.intp), generate
+    return SimdLanes(matrix.dtype)(matrix, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -110,7 +110,7 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, x: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[3], _pointer(context, builder, signature, arguments), align=1)
 
-    return types.none(matrix, types.intp, types.intp, Lanes(matrix.dtype)), generate
+    return types.none(matrix, types.intp, types.intp, SimdLanes(matrix.dtype)), generate
 
 
 @intrinsic
@@ -121,7 +121,7 @@ def convert(typing: Any, x: Any, to: Any) -> Any:
         cast = builder.fpext if to.dtype == types.float64 else builder.fptrunc
         return cast(arguments[0], context.get_value_type(signature.return_type))
 
-    return Lanes(to.dtype)(x, to), generate
+    return SimdLanes(to.dtype)(x, to), generate
 
 
 @intrinsic
@@ -140,7 +140,7 @@ def exponents(typing: Any, x: Any, least: Any) -> Any:
         is_zero = builder.icmp_unsigned("==", unsigned, _constant(wide, 0))
         return builder.select(is_zero, _constant(short, EXPONENT_OF_ZERO), raised)
 
-    return Lanes(types.int16)(x, least), generate
+    return SimdLanes(types.int16)(x, least), generate
 
 
 @intrinsic
@@ -152,7 +152,7 @@ def power_of_two(typing: Any, exponent: Any) -> Any:
         field = builder.add(builder.sext(arguments[0], wide), _constant(wide, 1023))
         return builder.bitcast(builder.shl(field, _constant(wide, 52)), context.get_value_type(signature.return_type))
 
-    return Lanes(types.float64)(exponent), generate
+    return SimdLanes(types.float64)(exponent), generate
 
 
 @intrinsic

@@ -43,7 +43,7 @@ def _compile_gemm(name: str, tiling: Tiling, dtype: str, epilogue: Operation, se
     else:
         assert isinstance(tiling, HopperTiling)
         function = hopper.grouped_gemm(tiling, dtype, epilogue, segment_bytes)
-    return compile_kernel(function, threads=tiling.threads, arch=tiling.arch, name=name, resident=tiling.resident)
+    return compile_kernel(function, threads=tiling.threads, arch=tiling.arch, name=name, blocks_per_sm=tiling.resident)
 
 
 @_kept

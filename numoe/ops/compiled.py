@@ -57,7 +57,7 @@ def _keep(build: Callable[..., KernelDefinition], origin: Callable[..., object])
     def kernel(arch: str, *options: Hashable, **named: Hashable) -> Kernel:
         def compile_anew() -> Kernel:
             function, threads, name, blocks_per_sm = build(target_named(arch), *options, **named)
-            return compile_kernel(function, threads=threads, arch=arch, name=name, resident=blocks_per_sm)
+            return compile_kernel(function, threads=threads, arch=arch, name=name, blocks_per_sm=blocks_per_sm)
 
         return cached_kernel(f"{prefix} {arch} {options} {named}", compile_anew)
 

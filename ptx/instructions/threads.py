@@ -1,6 +1,6 @@
 """Where a thread is, and how lanes, warps and neighbouring kernels meet. Warp-wide operations need all 32 lanes."""
 
-from ptx.language import Operation, b32, device_function, f32, instruction, int32, pred, select
+from ptx.language import Operation, b32, device_function, f32, instruction, int32, only_where, pred, select
 
 WARP = 32
 WARPGROUP = 128
@@ -26,8 +26,10 @@ sync_warp = instruction("bar.warp.sync -1;")
 sync_block = instruction("bar.sync 0;")
 sync_threads = instruction("bar.sync 1, $0;", None, b32)  # As many of the block as are named.
 
-wait_for_previous_kernel = instruction("griddepcontrol.wait;")
-let_next_kernel_start = instruction("griddepcontrol.launch_dependents;")
+wait_for_previous_kernel = only_where(lambda target: target.dependent_launch, instruction("griddepcontrol.wait;"))
+let_next_kernel_start = only_where(
+    lambda target: target.dependent_launch, instruction("griddepcontrol.launch_dependents;")
+)
 
 
 def set_registers(change: str, count: int) -> Operation:

@@ -14,8 +14,8 @@ from ptx.interpreter.errors import Fault, KernelFault, Kind
 from ptx.interpreter.history import stamp
 from ptx.interpreter.lanes import Lanes, first_thread, lanes_of, name_threads
 from ptx.interpreter.loads import LoadWaits
-from ptx.interpreter.memory import LocalMemory, Memory
-from ptx.interpreter.program import Program
+from ptx.interpreter.memory import LocalMemory, StateSpace
+from ptx.interpreter.program import DecodedKernel
 from ptx.interpreter.registers import SPECIAL_REGISTERS, Geometry, RegisterFile
 from ptx.interpreter.scheduler import Scheduler
 from ptx.interpreter.shared import SHARED_START, Access, SharedMemory
@@ -31,9 +31,9 @@ MOST_LOOPS_IN_A_TURN = 64
 class Grid:
     """What the blocks of a launch have in common."""
 
-    program: Program
+    program: DecodedKernel
     geometry: Geometry
-    memories: dict[str, Memory]  # Global, param and const.
+    memories: dict[str, StateSpace]  # Global, param and const.
     registers: RegisterFile
     rng: random.Random
     max_steps: int

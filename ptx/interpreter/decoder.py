@@ -14,7 +14,7 @@ from ptx.interpreter.block import Block, Read, Run, Write
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.lanes import Lanes
 from ptx.interpreter.memory import WINDOWS
-from ptx.interpreter.program import Program
+from ptx.interpreter.program import DecodedKernel
 from ptx.interpreter.registers import SPECIAL_REGISTERS
 from ptx.interpreter.syntax import (
     Address,
@@ -49,7 +49,7 @@ def instruction(*opcodes: str, types: Collection[str] = ()) -> Callable[[Decoder
     return register
 
 
-def decode(program: Program, statement: Statement) -> Step:
+def decode(program: DecodedKernel, statement: Statement) -> Step:
     parts = statement.opcode.split(".")
     for length in range(min(len(parts), 5), 0, -1):
         opcode = ".".join(parts[:length])
@@ -79,7 +79,7 @@ def constant(bits: int, type_: str) -> np.ndarray:
 
 
 class Instruction:
-    def __init__(self, program: Program, statement: Statement, opcode: str, modifiers: list[str]) -> None:
+    def __init__(self, program: DecodedKernel, statement: Statement, opcode: str, modifiers: list[str]) -> None:
         self.program = program
         self.statement = statement
         self.opcode = opcode

@@ -14,9 +14,9 @@ from ptx.interpreter.block import Block, Grid
 from ptx.interpreter.decoder import constant, decode, literal_bits
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.history import PC_BITS
-from ptx.interpreter.memory import Memory, Region
+from ptx.interpreter.memory import Region, StateSpace
 from ptx.interpreter.parser import parse
-from ptx.interpreter.program import Program
+from ptx.interpreter.program import DecodedKernel
 from ptx.interpreter.registers import Geometry, make_registers
 from ptx.interpreter.shared import SHARED_START
 from ptx.interpreter.syntax import Scope, Statement, Variable
@@ -32,12 +32,12 @@ Shape = int | Sequence[int]
 
 
 @lru_cache(maxsize=64)
-def load_program(source: str) -> Program:
+def load_program(source: str) -> DecodedKernel:
     kernel = parse(source)
     last_line = kernel.statements[-1].line if kernel.statements else kernel.line
     if len(kernel.statements) >= (1 << PC_BITS) - 1:
         raise PTXError(last_line, f"the interpreter takes kernels of under {(1 << PC_BITS) - 1} instructions")
-    program = Program(source, kernel)
+    program = DecodedKernel(source, kernel)
     end = Statement(last_line, "exit", (), None, Scope(), ())
     program.steps = [decode(program, statement) for statement in (*kernel.statements, end)]
     return program
@@ -68,7 +68,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def run_grid(
-    program: Program,
+    program: DecodedKernel,
     params: Sequence[bytes],
     regions: Sequence[Region],
     grid: Shape,
@@ -83,9 +83,9 @@ def run_grid(
     if not 0 < max_steps <= MOST_STEPS:
         raise ValueError(f"max_steps must be from 1 to {MOST_STEPS}; got {max_steps}")
     memories = {
-        "global": Memory("global", [*regions, *module_variables(program, "global")]),
-        "const": Memory("const", module_variables(program, "const")),
-        "param": Memory("param", parameter_regions(program, params)),
+        "global": StateSpace("global", [*regions, *module_variables(program, "global")]),
+        "const": StateSpace("const", module_variables(program, "const")),
+        "param": StateSpace("param", parameter_regions(program, params)),
     }
     rng = random.Random(operator.index(seed))
     registers = make_registers(program.register_counts, geometry.threads)
@@ -106,7 +106,7 @@ def three_axes(name: str, shape: Shape) -> tuple[int, ...]:
     return (*sizes, 1, 1)[:3]
 
 
-def check_geometry(program: Program, geometry: Geometry) -> None:
+def check_geometry(program: DecodedKernel, geometry: Geometry) -> None:
     directives = program.kernel.directives
     most_threads = min(MAX_THREADS, math.prod(directives.get("maxntid", (MAX_THREADS,))))
     if geometry.threads > most_threads:
@@ -122,14 +122,14 @@ def check_geometry(program: Program, geometry: Geometry) -> None:
         raise ValueError(f"shared_bytes must be from 0 to {most_bytes} for this kernel; got {geometry.shared_bytes}")
 
 
-def check_count(program: Program, count: int) -> list[Variable]:
+def check_count(program: DecodedKernel, count: int) -> list[Variable]:
     parameters = program.kernel.parameters
     if count != len(parameters):
         raise ValueError(f"the kernel has {len(parameters)} parameters; got {count} arguments")
     return parameters
 
 
-def parameter_regions(program: Program, params: Sequence[bytes]) -> list[Region]:
+def parameter_regions(program: DecodedKernel, params: Sequence[bytes]) -> list[Region]:
     regions = []
     for number, (parameter, value) in enumerate(zip(check_count(program, len(params)), params, strict=True)):
         if len(value) < (parameter.nbytes or 0):
@@ -139,7 +139,7 @@ def parameter_regions(program: Program, params: Sequence[bytes]) -> list[Region]
     return regions
 
 
-def module_variables(program: Program, space: str) -> list[Region]:
+def module_variables(program: DecodedKernel, space: str) -> list[Region]:
     regions = []
     for variable in program.kernel.variables:
         if variable.space == space:

@@ -48,7 +48,7 @@ class Region:
         return self.data[skipped : skipped + (len(self.data) - skipped) // size * size].reshape(-1, size)
 
 
-class Memory:
+class StateSpace:
     """A state space made of regions. Every access is a row of bytes for each address, aligned to the row's length."""
 
     def __init__(self, space: str, regions: Iterable[Region]) -> None:

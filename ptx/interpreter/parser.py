@@ -7,19 +7,19 @@ from ptx.interpreter.errors import PTXError
 from ptx.interpreter.syntax import (
     Address,
     BranchTargets,
-    Entry,
     Label,
     Literal,
     Name,
     Operand,
     Pair,
+    ParsedKernel,
     Register,
     Scope,
     Statement,
     Variable,
     Vector,
 )
-from ptx.interpreter.tokens import END, Tokens
+from ptx.interpreter.tokens import END, TokenStream
 from ptx.interpreter.types import DTYPES
 
 T = TypeVar("T")
@@ -29,19 +29,19 @@ SPACES = (".global", ".const", ".shared", ".local")
 KERNEL_DIRECTIVES = (".maxntid", ".reqntid", ".minnctapersm", ".maxnreg", ".maxclusterrank", ".reqnctapercluster")
 
 
-def parse(source: str) -> Entry:
+def parse(source: str) -> ParsedKernel:
     return Parser(source).module()
 
 
 class Parser:
     def __init__(self, source: str) -> None:
-        self.tokens = Tokens(source)
-        self.kernel = Entry()
+        self.tokens = TokenStream(source)
+        self.kernel = ParsedKernel()
         self.scope = Scope()
         self.origins: tuple[tuple[int, int], ...] = ()
         self.origins_at: dict[tuple[int, ...], tuple[tuple[int, int], ...]] = {}
 
-    def module(self) -> Entry:
+    def module(self) -> ParsedKernel:
         tokens = self.tokens
         tokens.expect(".version")
         if not isinstance(tokens.literal().value, float):

@@ -7,7 +7,7 @@ from functools import cached_property
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.loads import LoadUses
 from ptx.interpreter.shared import SHARED_START
-from ptx.interpreter.syntax import Entry, Register, Step, Variable
+from ptx.interpreter.syntax import ParsedKernel, Register, Step, Variable
 from ptx.interpreter.types import bit_type
 
 MODULE_GLOBALS = 1 << 55  # Where a module's own .global variables lie: apart from any host address.
@@ -15,10 +15,10 @@ STARTS = {"shared": SHARED_START, "local": 0, "param": 0, "const": 0, "global": 
 LIMITS = {"shared": 48 << 10, "local": 512 << 10, "param": 32764, "const": 64 << 10, "global": 1 << 30}
 
 
-class Layout:
+class VariableLayout:
     """The address of each variable in its state space."""
 
-    def __init__(self, kernel: Entry) -> None:
+    def __init__(self, kernel: ParsedKernel) -> None:
         self.addresses: dict[Variable, int] = {}
         self.sizes = dict.fromkeys(STARTS, 0)
         for variable in kernel.parameters + kernel.variables:
@@ -41,11 +41,11 @@ class Layout:
         return address
 
 
-class Program:
-    def __init__(self, source: str, kernel: Entry) -> None:
+class DecodedKernel:
+    def __init__(self, source: str, kernel: ParsedKernel) -> None:
         self.source = source
         self.kernel = kernel
-        self.layout = Layout(kernel)
+        self.layout = VariableLayout(kernel)
         self.steps: list[Step] = []
         self.register_counts: Counter[str] = Counter()
         self.rows: dict[Register, int] = {}

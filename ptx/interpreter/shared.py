@@ -64,7 +64,7 @@ class SharedMemory:
         self.logs: dict[Logged, Log] = {}
 
     def load(self, access: Access, size: int) -> np.ndarray:
-        check = Check(self, access, size, writing=False)
+        check = AccessCheck(self, access, size, writing=False)
         last_writes = self.writes[check.cells]
         if not last_writes.all():
             unwritten = ~last_writes.all(axis=1)
@@ -83,7 +83,7 @@ class SharedMemory:
 
     def store(self, access: Access, data: np.ndarray) -> None:
         size = data.shape[1]
-        check = Check(self, access, size, writing=True)
+        check = AccessCheck(self, access, size, writing=True)
         cells, rows, indices = check.cells, self.data.reshape(-1, size), access.addresses // size
         check.follows_writes(self.writes[cells], unchanged=rows.take(indices, axis=0) == data)
         for reads in self.async_reads.values():
@@ -135,7 +135,7 @@ class SharedMemory:
         return (addresses // self.cell_size)[:, None] + np.arange(size // self.cell_size)
 
 
-class Check:
+class AccessCheck:
     """Checks that one access happens after others."""
 
     def __init__(self, memory: SharedMemory, access: Access, size: int, writing: bool) -> None:

@@ -126,7 +126,7 @@ class Step:
 
 
 @dataclass
-class Entry:
+class ParsedKernel:
     name: str = ""
     line: int = 1
     target: str = ""

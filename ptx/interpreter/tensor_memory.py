@@ -26,7 +26,7 @@ def lane_and_column(address: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Allocation:
+class ColumnAllocation:
     columns: range
     pc: int
     thread: int
@@ -48,7 +48,7 @@ class TensorMemory(Unit):
         self.data = np.zeros((LANES // BAND, BAND, COLUMNS), np.uint32)
         self.writes = np.zeros((LANES // BAND, COLUMNS), np.int64)
         self.reads: dict[int, np.ndarray] = {}  # By agent.
-        self.allocations: list[Allocation] = []
+        self.allocations: list[ColumnAllocation] = []
         self.largest_next = COLUMNS
         self.may_allocate = True
         self.warps = -(-block.threads // WARP)
@@ -95,7 +95,7 @@ class TensorMemory(Unit):
         if not free:
             return None
         start, self.largest_next = self.block.launch.rng.choice(free), count
-        self.allocations.append(Allocation(range(start, start + count), self.block.pc, thread))
+        self.allocations.append(ColumnAllocation(range(start, start + count), self.block.pc, thread))
         return start
 
     def free(self, address: int, count: int, warp: Lanes) -> None:

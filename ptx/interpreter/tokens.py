@@ -18,7 +18,7 @@ INLINE_MARKS = {"// begin inline asm": True, "// end inline asm": False}
 END = ""
 
 
-class Tokens:
+class TokenStream:
     def __init__(self, source: str) -> None:
         self.texts: list[str] = []
         self.lines: list[int] = []

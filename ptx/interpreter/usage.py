@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from ptx.interpreter.block import Block
 from ptx.interpreter.lanes import Lanes
-from ptx.interpreter.program import Program
+from ptx.interpreter.program import DecodedKernel
 from ptx.interpreter.syntax import Step
 
 Usage = dict[str, set[str]]  # For each opcode that ran, with its modifiers: the modes that its operands picked.
@@ -31,7 +31,7 @@ def note(block: Block, *modes: str) -> None:
         usage.setdefault(block.program.steps[block.pc].statement.opcode, set()).update(modes)
 
 
-def watched(program: Program) -> Program:
+def watched(program: DecodedKernel) -> DecodedKernel:
     """While a record is kept, a copy of the program whose steps note that they ran."""
     if _usage.get() is None:
         return program

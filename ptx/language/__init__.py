@@ -16,6 +16,7 @@ from ptx.language.operations import (
     registers,
 )
 from ptx.language.scalars import bits_of, float32, from_bits, int32, int64, select, shared_memory
+from ptx.language.targeting import only_where
 from ptx.language.tuples import (
     Floats,
     Whole,
@@ -55,6 +56,7 @@ __all__ = [
     "int64",
     "nothing",
     "odds",
+    "only_where",
     "pred",
     "registers",
     "repeated",

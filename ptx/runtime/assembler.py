@@ -1,11 +1,17 @@
-"""From PTX to a cubin, by nvJitLink. The driver gets cubins, as it may be older than the compiler."""
+"""From PTX to a cubin, by the assembler inside NVRTC. The driver gets cubins, as it may be older than the compiler.
+
+nvJitLink will not do. It assembles plain PTX as one unit of many, and so drops `setmaxnreg`. And it takes a whole
+program only from an NVVM that is no newer than itself, which other packages' pins do not respect.
+"""
 
 import re
+from typing import Any
 
-from cuda.bindings import nvjitlink
-from numba.cuda.cudadrv import nvvm
+from cuda.bindings import nvrtc
 
-from ptx.device import is_hopper_or_later
+from ptx.targets import target_named
+
+_FIRST_WITH_A_CACHE = (12, 9)
 
 
 def assemble(text: str, arch: str) -> bytes:
@@ -14,37 +20,44 @@ def assemble(text: str, arch: str) -> bytes:
 
 def assemble_with_log(text: str, arch: str) -> tuple[bytes, str]:
     """The cubin, and what the assembler says about registers and spills."""
-    arch += "a" * is_hopper_or_later(arch)
-    options = [f"-arch={arch}", "-lto", "-lineinfo", "-Xptxas=-v", "-verbose", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
+    name = target_named(arch).assembler_name
+    entries = re.findall(r"\.entry\s+([\w$%]+)", re.sub(r"//.*|/\*(?s:.*?)\*/", "", text))
+    options = [f"-arch={name}", "-Xptxas=-lineinfo", "-Xptxas=-v", *(f"-Xptxas=--entry={entry}" for entry in entries)]
+    if assembler_version() >= _FIRST_WITH_A_CACHE:
+        options.append("--no-cache")  # Its cache would start the driver, and keeps no log.
+    program = _checked(nvrtc.nvrtcCreateProgram(_as_cuda_source(text), b"kernel.cu", 0, [], []))[0]
     try:
-        program = _as_whole_program(text, arch)
-        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, program, len(program), "kernel")
-        nvjitlink.complete(linker)
-        return _read(linker, "linked_cubin"), _read(linker, "info_log").decode().rstrip("\0")
-    except nvjitlink.nvJitLinkError as error:
-        log = _read(linker, "error_log").decode().rstrip("\0")
-        raise ValueError(f"the PTX does not assemble for {arch}: {log}") from error
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _read(program, "ProgramLog").decode(errors="replace").rstrip("\0")
+        if failed:
+            version = "{}.{}".format(*assembler_version())
+            raise ValueError(f"the PTX does not assemble for {name} with NVRTC {version}: {log}")
+        return _read(program, "CUBIN"), log
     finally:
-        nvjitlink.destroy(linker)
+        nvrtc.nvrtcDestroyProgram(program)
 
 
-def _as_whole_program(text: str, arch: str) -> bytes:
-    """Given plain PTX, nvJitLink assembles it as one unit of many, and so drops `setmaxnreg`. Link-time optimisation
-    assembles a whole program, and passes a module's inline assembly through untouched.
+def assembler_version() -> tuple[int, ...]:
+    return _checked(nvrtc.nvrtcVersion())
+
+
+def _as_cuda_source(text: str) -> bytes:
+    """NVRTC passes inline assembly through untouched, but only within a function. So the text ends that function
+    before it starts, and opens another for what the compiler writes after it. Neither gets into the cubin.
     """
     body = re.sub(r"^\s*\.(version|target|address_size)\b.*", "", text, flags=re.MULTILINE)
-    escaped = "".join(f"\\{byte:02X}" for byte in body.encode())
-    library = nvvm.NVVM()
-    major, minor = library.get_ir_version()[:2]
-    module = (
-        f'target triple = "nvptx64-nvidia-cuda"\ntarget datalayout = "{library.data_layout}"\nmodule asm "{escaped}"\n'
-        f"!nvvmir.version = !{{!0}}\n!0 = !{{i32 {major}, i32 {minor}}}\n"
-    )
-    return nvvm.compile_ir(module, **{"arch": f"compute_{arch.removeprefix('sm_')}", "gen-lto": None})
+    spliced = f"ret; }}\n{body}\n.entry numoe_after_ptx() {{"
+    escaped = "".join(f"\\{byte:03o}" for byte in spliced.encode())
+    return f'extern "C" __global__ void numoe_before_ptx() {{ asm volatile("{escaped}"); }}'.encode()
 
 
-def _read(linker: int, part: str) -> bytes:
-    contents = bytearray(getattr(nvjitlink, f"get_{part}_size")(linker))
-    getattr(nvjitlink, f"get_{part}")(linker, contents)
+def _read(program: Any, part: str) -> bytes:
+    contents = bytearray(*_checked(getattr(nvrtc, f"nvrtcGet{part}Size")(program)))
+    _checked(getattr(nvrtc, f"nvrtcGet{part}")(program, contents))
     return bytes(contents)
+
+
+def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    if returned[0]:
+        raise RuntimeError(f"NVRTC reports {returned[0].name}")
+    return returned[1:]

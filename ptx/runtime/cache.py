@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numba
 import numba_cuda
-from cuda.bindings import nvjitlink, nvvm
+from cuda.bindings import nvvm
 from platformdirs import user_cache_path
 
 from ptx.device import Kernel
+from ptx.runtime.assembler import assembler_version
 from ptx.runtime.files import write_atomically
 
 _FORMAT = b"numoe kernel 1\n"
@@ -26,7 +27,7 @@ def cache_folder() -> Path:
 def source_digest(files: Iterable[Path]) -> str:
     """Changes with any of the files, and with the compilers."""
     digest = hashlib.sha256(
-        repr((numba.__version__, numba_cuda.__version__, nvvm.version(), nvjitlink.version())).encode()
+        repr((numba.__version__, numba_cuda.__version__, nvvm.version(), assembler_version())).encode()
     )
     for path in sorted(files):
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())

@@ -9,38 +9,43 @@ from typing import Any
 from numba import cuda
 from numba.cuda import types
 
-from ptx.device import Kernel, Pointer, Stride, is_hopper_or_later
+from emulate.architectures import DEFAULT_ARCH
+from ptx.device import Kernel, Pointer, Stride
 from ptx.runtime.assembler import assemble
+from ptx.targets import target_named
 from ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 _SCALARS = {int: types.int32, float: types.float32, Pointer: types.int64, Stride: types.int64, TensorMap: types.int64}
 
 
 def compile_kernel(
-    function: Callable[..., None], *, threads: int, arch: str = "sm_90", name: str | None = None, resident: int = 1
+    function: Callable[..., None],
+    *,
+    threads: int,
+    arch: str = DEFAULT_ARCH,
+    name: str | None = None,
+    blocks_per_sm: int = 1,
 ) -> Kernel:
-    """Compiles for blocks of `threads`, with few enough registers that a multiprocessor holds `resident` of them.
+    """Compiles for blocks of `threads`, with few enough registers that a multiprocessor holds `blocks_per_sm`.
 
     Parameters are annotated `int`, `float`, `Pointer`, `Stride`, `TensorMap`, or a NamedTuple of those.
     """
     name = name or function.__name__
     annotations = _annotations(function)
-    major, minor = divmod(int(arch.removeprefix("sm_")), 10)
+    target = target_named(arch)
     text, _ = cuda.compile(
         function,
         tuple(map(_numba_type, annotations)),
         device=False,
         abi="numba",
-        cc=(major, minor, "a") if is_hopper_or_later(arch) else (major, minor),
+        cc=(*target.capability, "a") if target.specific else target.capability,
         lineinfo=True,
         debug=False,  # Left out, these two would follow environment variables that the cache's key lacks.
         opt=True,
-        launch_bounds=(threads, resident),
+        launch_bounds=(threads, blocks_per_sm),
     )
     text = text.replace(re.findall(r"\.entry (\w+)", text)[0], name)
     text = re.sub(r"^\.common .*NumbaEnv.*\n", "", text, flags=re.MULTILINE)  # Unused, but loading would allocate them.
-    if not is_hopper_or_later(arch):
-        text = re.sub(r"griddepcontrol\.\w+;", "", text)
     for index, annotation in enumerate(_flattened(annotations)):
         if annotation is TensorMap:
             text = _pass_by_value(text, f"{name}_param_{index}")

@@ -8,7 +8,7 @@ import numpy as np
 from ptx.device import Buffer, Kernel, Launch, Run, interpreter_seed, located, pack, parameters
 from ptx.interpreter import encode_tensor_map, launch
 from ptx.interpreter.launching import load_program
-from ptx.interpreter.program import Program
+from ptx.interpreter.program import DecodedKernel
 from ptx.tensor_map import TensorMap
 
 
@@ -19,7 +19,7 @@ class InterpretedDevice:
     def __init__(self, arch: str) -> None:
         self.arch = arch
 
-    def load(self, kernel: Kernel) -> Program:
+    def load(self, kernel: Kernel) -> DecodedKernel:
         return load_program(kernel.ptx)
 
     def prepare(self, launches: Sequence[Launch]) -> Run:

@@ -62,6 +62,13 @@ def test_a_damaged_cache_or_an_edited_helper_costs_one_recompile(package):
     assert probe(package) == (2, 0)
 
 
+def test_editing_the_oracle_recompiles_nothing(package):
+    assert probe(package) == (1, 0)
+    (package / "reference").mkdir()
+    (package / "reference" / "oracle.py").write_text("# A comment.")
+    assert probe(package) == (1, 1)
+
+
 def test_an_unwritable_cache_costs_a_recompile(package):
     # A file in a folder's place stops every user, root included.
     block = "import shutil; shutil.rmtree('emulate/__pycache__'); open('emulate/__pycache__', 'w').close()"

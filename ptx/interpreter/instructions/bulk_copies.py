@@ -12,7 +12,7 @@ from ptx.interpreter.clocks import FOREVER, clock_of
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.history import stamp
-from ptx.interpreter.instructions.groups import PENDING_COUNTS, Groups
+from ptx.interpreter.instructions.groups import PENDING_COUNTS, CommitGroups
 from ptx.interpreter.instructions.mbarriers import Mbarrier, Mbarriers
 from ptx.interpreter.instructions.spaces import SHARED, cache_policy, load
 from ptx.interpreter.lanes import Lanes, each_thread, lanes_of
@@ -143,7 +143,7 @@ class Stores(Unit):
 
     def __init__(self, block: Block) -> None:
         super().__init__(block)
-        self.groups = Groups(block.threads)
+        self.groups = CommitGroups(block.threads)
         self.unfinished: list[tuple[int, int, np.ndarray, np.ndarray]] = []  # Thread, time, target and data.
 
     def agent(self, thread: int) -> int:

@@ -8,7 +8,7 @@ from ptx.interpreter.block import Block, Read, Run, Unit
 from ptx.interpreter.clocks import COPIES, clock_of
 from ptx.interpreter.decoder import Instruction, instruction
 from ptx.interpreter.errors import Fault, Kind
-from ptx.interpreter.instructions.groups import PENDING_COUNTS, Groups
+from ptx.interpreter.instructions.groups import PENDING_COUNTS, CommitGroups
 from ptx.interpreter.instructions.mbarriers import Mbarrier, for_each_barrier, mbarrier_form, shared_address
 from ptx.interpreter.instructions.spaces import cache_policy
 from ptx.interpreter.lanes import Lanes, lanes_of, teams
@@ -21,7 +21,7 @@ class Copies(Unit):
     def __init__(self, block: Block) -> None:
         super().__init__(block)
         self.first_agent = block.clocks.agents(COPIES, block.threads)
-        self.groups = Groups(block.threads)
+        self.groups = CommitGroups(block.threads)
 
     def wait(self, lanes: Lanes, pending: int) -> None:
         self.block.clocks.learn(lanes, self.first_agent + lanes.ids, self.groups.complete_until(lanes, pending))

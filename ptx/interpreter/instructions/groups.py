@@ -7,7 +7,7 @@ from ptx.interpreter.lanes import Lanes
 PENDING_COUNTS = range(64)  # How many groups a wait may leave pending.
 
 
-class Groups:
+class CommitGroups:
     """For each thread, the times of its commits, latest first. A group holds what was issued before its commit."""
 
     def __init__(self, threads: int) -> None:

@@ -54,7 +54,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductDescriptor:
     a: Factor
     b: Factor
     saturates: bool
@@ -69,7 +69,7 @@ class Product:
 
 
 @lru_cache(maxsize=256)
-def read_descriptor(bits: int, kind: ProductKind, scale_count: int) -> Product:
+def read_descriptor(bits: int, kind: ProductKind, scale_count: int) -> ProductDescriptor:
     def field(position: int, length: int = 1) -> int:
         return bits >> position & (1 << length) - 1
 
@@ -103,7 +103,7 @@ def read_descriptor(bits: int, kind: ProductKind, scale_count: int) -> Product:
             "an N that is a multiple of 16 to transpose bytes": b.k_major or width(b.type) > 8 or n % 16 == 0,
         }
     )
-    return Product(a, b, bool(field(3)), scale_type)
+    return ProductDescriptor(a, b, bool(field(3)), scale_type)
 
 
 def bands_of_rows(address: int, m: int, name: str) -> tuple[slice, int]:

@@ -14,7 +14,7 @@ from ptx.interpreter.instructions.collectives import aligned, uniform
 from ptx.interpreter.instructions.descriptors import Descriptor, Reader
 from ptx.interpreter.instructions.elements import K_BYTES, element_name, negated
 from ptx.interpreter.instructions.fragments import INPUT_TYPES
-from ptx.interpreter.instructions.groups import PENDING_COUNTS, Groups
+from ptx.interpreter.instructions.groups import PENDING_COUNTS, CommitGroups
 from ptx.interpreter.lanes import Lanes, first_thread, lanes_of, teams
 from ptx.interpreter.syntax import Register, Step, Vector
 from ptx.interpreter.types import DTYPES, WARP, WARPGROUP, width
@@ -27,7 +27,7 @@ ReadMatrix = Callable[[Block, Lanes], np.ndarray]
 class TensorCores(Unit):
     def __init__(self, block: Block) -> None:
         super().__init__(block)
-        self.groups = Groups(block.threads)
+        self.groups = CommitGroups(block.threads)
         self.fenced = 0  # The threads that have run a wgmma.fence.
         # By warpgroup's mask. Accumulators may not be touched; the registers of A may still be read.
         self.accumulators: dict[int, Held] = {}

@@ -3,25 +3,34 @@
 import ctypes
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from cuda.bindings import driver
 
-from ptx.device import Buffer, Kernel, Launch, Run, is_hopper_or_later, located, pack, parameters
-from ptx.runtime.cuda import Gpu
-from ptx.runtime.cuda.driver import check, context, encode_tensor_map, load_function, set_attribute
+from ptx.device import Buffer, Kernel, Launch, Run, located, pack, parameters
+from ptx.runtime.cuda.driver import (
+    check,
+    check_driver_version,
+    context,
+    encode_tensor_map,
+    load_function,
+    set_attribute,
+)
+from ptx.runtime.cuda.gpu import Gpu
+from ptx.targets import target_named
 from ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
-
-_encode = lru_cache(maxsize=4096)(encode_tensor_map)
 
 
 class CudaDevice:
     def __init__(self, gpu: Gpu) -> None:
+        check_driver_version()
+        target = target_named(gpu.arch)
         self.name, self.arch, self.multiprocessors = gpu.name, gpu.arch, gpu.multiprocessors
         self._context, self._shared_bytes = context(gpu.ordinal), gpu.shared_bytes
-        self._overlaps = is_hopper_or_later(gpu.arch)  # Older GPUs cannot start a kernel early.
+        self._overlaps = target.dependent_launch
+        self._encode = lru_cache(maxsize=4096)(partial(encode_tensor_map, target=target))
         self._functions: dict[Kernel, Any] = {}
 
     def load(self, kernel: Kernel) -> Any:
@@ -37,7 +46,7 @@ class CudaDevice:
     def prepare(self, launches: Sequence[Launch]) -> Run:
         with self._context:
             packed = [
-                _Packed(launch, self.load(launch.kernel), early=self._overlaps and index > 0)
+                _Packed(launch, self.load(launch.kernel), self._encode, early=self._overlaps and index > 0)
                 for index, launch in enumerate(launches)
             ]
         lock, gpu, launch_kernel = threading.Lock(), self._context, driver.cuLaunchKernelEx
@@ -61,7 +70,7 @@ class CudaDevice:
                         for words, index, offset in pointers[base]:
                             words[index] = address + offset
                         for place, tensor_map in maps[base]:
-                            place[:] = _encode(located(tensor_map, bases))
+                            place[:] = self._encode(located(tensor_map, bases))
                         written[base] = address
                 if stream != last_stream:
                     for launch in packed:
@@ -75,7 +84,7 @@ class CudaDevice:
 
 
 class _Packed:
-    def __init__(self, launch: Launch, function: Any, early: bool) -> None:
+    def __init__(self, launch: Launch, function: Any, encode: Callable[[TensorMap], bytes], early: bool) -> None:
         self.function = function
         self.pointers: list[tuple[int, int, int]] = []
         self.maps: list[tuple[int, TensorMap]] = []
@@ -88,7 +97,7 @@ class _Packed:
                 continue
             if isinstance(value, Buffer) and value.base is not None:
                 self.pointers.append((len(contents) // 8, value.base, value.address))
-            contents += pack(value, _encode)
+            contents += pack(value, encode)
         self.words = memoryview(contents).cast("q")
         address = ctypes.addressof(ctypes.c_char.from_buffer(contents))
         self._table = (ctypes.c_void_p * len(starts))(*[address + start for start in starts])

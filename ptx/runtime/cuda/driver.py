@@ -6,10 +6,14 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ptx.runtime.cuda import Gpu
+from ptx.runtime.assembler import assembler_version
+from ptx.runtime.cuda.gpu import Gpu
+from ptx.targets import Target
 from ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_LARGE_TENSOR_BIT = 85  # Of a tensor map. Drivers set it wrongly for some small tensors.
+_OLDEST_CUDA = 12
 
 
 def check(returned: tuple[Any, ...]) -> Any:
@@ -17,6 +21,18 @@ def check(returned: tuple[Any, ...]) -> Any:
     if returned[0]:
         raise RuntimeError(f"the CUDA driver reports {returned[0].name}")
     return returned[1] if len(returned) > 1 else None
+
+
+def check_driver_version() -> None:
+    """A driver runs the cubins of any CUDA up to its own major version."""
+    major, rest = divmod(check(driver.cuDriverGetVersion()), 1000)
+    needed = assembler_version()[0]
+    if major < needed:
+        other_way = f", or install numoe[cu{major}] in a new environment" if major >= _OLDEST_CUDA else ""
+        raise RuntimeError(
+            f"the NVIDIA driver is too old: it supports CUDA {major}.{rest // 10}, and the installed compilers are "
+            f"those of CUDA {needed}; update the driver{other_way}"
+        )
 
 
 def find_gpus() -> list[Gpu]:
@@ -60,7 +76,7 @@ def set_attribute(function: Any, name: str, value: int) -> None:
     check(driver.cuFuncSetAttribute(function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value))
 
 
-def encode_tensor_map(tensor_map: TensorMap) -> bytes:
+def encode_tensor_map(tensor_map: TensorMap, target: Target) -> bytes:
     swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
     element, per_item = ("16U4_ALIGN16B", 2) if tensor_map.padded_fp4 else (_ELEMENTS[tensor_map.itemsize], 1)
     shape, box = ((sizes[0] * per_item, *sizes[1:]) for sizes in (tensor_map.shape, tensor_map.box))
@@ -79,4 +95,7 @@ def encode_tensor_map(tensor_map: TensorMap) -> bytes:
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+    bits = int.from_bytes(ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES), "little")
+    if len(tensor_map.extent) < target.small_tensor_map_bytes:
+        bits &= ~(1 << _LARGE_TENSOR_BIT)  # NVIDIA's workaround: with it set, TMA may touch memory past the tensor.
+    return bits.to_bytes(TENSOR_MAP_BYTES, "little")

@@ -11,18 +11,28 @@ from cuda.bindings import driver
 from ptx.interpreter.arguments import pack
 from ptx.interpreter.launching import Shape, as_bytes, check_count, three_axes
 from ptx.interpreter.parser import parse
-from ptx.interpreter.program import Program
+from ptx.interpreter.program import DecodedKernel
 from ptx.interpreter.tensor_maps import Tiled
 from ptx.runtime.assembler import assemble
-from ptx.runtime.cuda import gpus, memory, why_no_gpu
-from ptx.runtime.cuda.driver import check, context, encode_tensor_map, load_function, set_attribute
+from ptx.runtime.cuda import memory
+from ptx.runtime.cuda.discovery import gpus, why_no_gpu
+from ptx.runtime.cuda.driver import (
+    check,
+    check_driver_version,
+    context,
+    encode_tensor_map,
+    load_function,
+    set_attribute,
+)
+from ptx.targets import target_named
 from ptx.tensor_map import TENSOR_MAP_BYTES
 
 
 def run_once(source: str, args: Sequence[Any], grid: Shape, block: Shape, shared_bytes: int) -> None:
     if not gpus():
         raise RuntimeError(f"there is no GPU to run on: {why_no_gpu()}")
-    gpu, program = gpus()[0], Program(source, parse(source))
+    check_driver_version()
+    gpu, program = gpus()[0], DecodedKernel(source, parse(source))
     copies: list[tuple[np.ndarray, memory.Allocation]] = []
 
     def upload(array: np.ndarray) -> int:
@@ -34,7 +44,8 @@ def run_once(source: str, args: Sequence[Any], grid: Shape, block: Shape, shared
         values = []
         for number, (value, parameter) in enumerate(zip(args, check_count(program, len(args)), strict=True)):
             if isinstance(value, Tiled):
-                encoded = encode_tensor_map(dataclasses.replace(value.map, address=upload(value.array)))
+                uploaded = dataclasses.replace(value.map, address=upload(value.array))
+                encoded = encode_tensor_map(uploaded, target_named(gpu.arch))
                 value = encoded if parameter.nbytes == TENSOR_MAP_BYTES else np.frombuffer(encoded, np.uint8)
             value = upload(value) if isinstance(value, np.ndarray) else value
             values.append(pack(f"argument {number}", value, parameter, []))
