@@ -16,7 +16,8 @@ import torch
 from numoe.bench import graphs
 from numoe.bench.cases import SHAPES, BenchCase, Shape, rows_per_expert
 from numoe.bench.inputs import Inputs, StackedWeights, make_inputs, make_weights, numoe_call
-from numoe.tactics.tactic import Tactic, tactics_for
+from numoe.tactics.table import gemm_kernels
+from numoe.tactics.tiles import Tactic
 
 FITTED = SHAPES["deepseek"], SHAPES["qwen3"]
 HELD_OUT = (
@@ -63,7 +64,7 @@ def hopeless(tactic: Tactic, rows: int, experts: int) -> bool:
     """Whether it would read each weight many times over."""
     if not tactic.sorts:
         return rows > 2 * experts + 16
-    return tactic.tiling.swapped and rows > 8 * tactic.tiling.rows * experts
+    return tactic.config.shape.swap_ab and rows > 8 * tactic.config.shape.rows * experts
 
 
 def measure(shape: Shape, format: str, device: str = "cuda") -> Iterator[dict]:
@@ -71,7 +72,7 @@ def measure(shape: Shape, format: str, device: str = "cuda") -> Iterator[dict]:
     for series, tokens, routing in points(shape, format):
         inputs = inputs_for(shape, weights, tokens, routing)
         rows, times = rows_per_expert(inputs.host_ids, shape.experts), {}
-        for name, tactic in tactics_for("sm_90", format).items():
+        for name, tactic in gemm_kernels("sm_90", format).tactics.items():
             if not hopeless(tactic, int(rows.sum()), shape.experts):
                 replays = 15 if tokens <= 64 else 7
                 try:
@@ -91,7 +92,9 @@ def main() -> None:
     formats, shapes = ([*TOKENS, "mxfp4"], UNSEEN) if arguments.unseen else ([*TOKENS], FITTED + HELD_OUT)
     gpu = torch.cuda.get_device_properties(0)
     with arguments.output.open("w", encoding="utf-8", buffering=1) as file:
-        tilings = {name: asdict(tactic.tiling) for name, tactic in tactics_for("sm_90", "fp8_block").items()}
+        tilings = {
+            name: asdict(tactic.config.shape) for name, tactic in gemm_kernels("sm_90", "fp8_block").tactics.items()
+        }
         header = {"version": 1, "gpu": gpu.name, "multiprocessors": gpu.multi_processor_count, "tilings": tilings}
         print(json.dumps(header), file=file)
         for format in formats:

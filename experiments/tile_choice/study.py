@@ -17,8 +17,9 @@ from matplotlib.figure import Figure
 from numoe.bench.cases import STANDARD_TOKENS, Shape
 from numoe.cli.shapes import problem_of
 from numoe.tactics import model
-from numoe.tactics.hardware import HARDWARE, Costs, Hardware
-from numoe.tactics.tactic import Tactic, tactics_for
+from numoe.tactics.hardware import Costs, Hardware, typical_hardware
+from numoe.tactics.table import gemm_kernels
+from numoe.tactics.tiles import Tactic
 
 RECORDED = Path(__file__).with_name("h100.jsonl")
 CONTENDER = 1.4  # Only timings within this factor of a case's best are fitted: the others decide nothing.
@@ -49,7 +50,7 @@ class Case:
 
     @cached_property
     def problem(self) -> model.Problem:
-        return problem_of(self.shape, self.format, self.tokens)
+        return problem_of(self.shape, gemm_kernels("sm_90", self.format), self.tokens)
 
     @cached_property
     def true_load(self) -> model.Load:
@@ -59,7 +60,7 @@ class Case:
 
     @property
     def tactics(self) -> dict[str, Tactic]:
-        return {name: tactic for name, tactic in tactics_for("sm_90", self.format).items() if name in self.swept}
+        return {name: tactic for name, tactic in self.problem.kernels.tactics.items() if name in self.swept}
 
     def loss(self, name: str) -> float:
         """How much longer a tactic took than the best. One too hopeless to be timed loses without bound."""
@@ -189,7 +190,7 @@ def main() -> None:
     parser.add_argument("--shape", default="granite", choices=("granite", "qwen3"), help="the one to draw")
     arguments = parser.parse_args()
     header, cases = read(arguments.timings)
-    hardware = replace(HARDWARE["sm_90"], multiprocessors=header["multiprocessors"])
+    hardware = replace(typical_hardware("sm_90"), multiprocessors=header["multiprocessors"])
     if arguments.fit:
         hardware = fit(hardware, [case for case in cases if case.fitted])
     print("Costs:", ", ".join(f"{name}={value:.3g}" for name, value in asdict(hardware.costs).items()))

@@ -8,6 +8,7 @@ from emulate.formats import PRESETS
 from numoe.arrays import checks
 from numoe.bench.cases import SHAPES, Shape
 from numoe.tactics.model import Problem
+from numoe.tactics.table import GemmKernels
 
 _LONGEST_SIDE = 2**24
 _SIZES = {
@@ -44,8 +45,10 @@ def shape_of(arguments: argparse.Namespace, tokens: list[int]) -> Shape:
     return shape
 
 
-def problem_of(shape: Shape, format: str, tokens: int) -> Problem:
-    return Problem.of_experts(format, shape.experts, shape.hidden, shape.width, tokens * shape.top_k, top_k=shape.top_k)
+def problem_of(shape: Shape, kernels: GemmKernels, tokens: int) -> Problem:
+    return Problem.of_experts(
+        kernels, shape.experts, shape.hidden, shape.width, tokens * shape.top_k, top_k=shape.top_k
+    )
 
 
 def describe(shape: Shape) -> str:

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from numoe import tactics
 from numoe.bench.cases import ROUTINGS, BenchCase, Shape
 from numoe.bench.timing import require_torch_gpu
 from numoe.cli.preconditions import require_gpu
@@ -12,6 +11,7 @@ from numoe.cli.shapes import add_shape_arguments, describe, problem_of, shape_of
 from numoe.engine.backends import choose_backend
 from numoe.tactics import model
 from numoe.tactics.hardware import hardware_of
+from numoe.tactics.table import gemm_kernels
 from ptx.device import Device
 
 _TOKENS = [2**power for power in range(15)]
@@ -32,32 +32,34 @@ def run(arguments: argparse.Namespace) -> int:
     require_gpu("tune", "numoe tiles")
     backend: Any = choose_backend("cuda", None, None)
     device = backend.target
-    from numoe.tactics import tuning  # It needs the CUDA extra, whose absence the backend has just reported.
+    # These need the CUDA extra, whose absence the backend has just reported.
+    from numoe.ops.compiled import kernel_source
+    from numoe.tactics import tuning
 
     if arguments.list:
-        print(f"{tuning.tuning_file()}:", *(list(_listing(device)) or ["no entries"]), sep="\n")
+        print(f"{tuning.tuning_file()}:", *(list(_listing(device, kernel_source())) or ["no entries"]), sep="\n")
         return 0
     require_torch_gpu()
-    tactics.candidates(device.arch, format)
+    kernels = gemm_kernels(device.arch, format)
     tuning.save([])  # A file that cannot be written should not cost the timings.
     print(f"{device.name}; {describe(shape)}; {format}. Microseconds per CUDA-graph replay from a cold L2.")
     times_us = _timer(shape, format, arguments.routing)
     for tokens in token_counts:
-        problem = problem_of(shape, format, tokens)
+        problem = problem_of(shape, kernels, tokens)
         times = times_us(tokens, _worth_timing(device, problem, shape))
         ranked = sorted(times, key=times.__getitem__)
-        tuning.save([tuning.entry_for(device, problem, ranked[0])])
+        tuning.save([tuning.entry_for(device, problem, ranked[0], kernel_source())])
         print(f"T={tokens:<6}", ", ".join(f"{name} {times[name]:.1f}" for name in ranked), flush=True)
     print(f"Saved the first of each line in {tuning.tuning_file()}")
     return 0
 
 
-def _listing(device: Device) -> Iterator[str]:
+def _listing(device: Device, source: str) -> Iterator[str]:
     from numoe.tactics import tuning
 
     for number, line in enumerate(tuning.read_lines(tuning.tuning_file()), 1):
         entry = tuning.parse(line)
-        if reason := tuning.why_missed(entry, device):
+        if reason := tuning.why_missed(entry, device, source):
             yield f"{number:4}  not used: {reason}"
         elif entry:
             case = "{format}, {experts} experts, H {hidden}, I {width}".format(**entry.key._asdict())
@@ -66,7 +68,7 @@ def _listing(device: Device) -> Iterator[str]:
 
 def _worth_timing(device: Device, problem: model.Problem, shape: Shape) -> list[str]:
     hardware, load = hardware_of(device), model.expected_load(problem, shape.experts / shape.global_experts)
-    candidates = tactics.candidates(device.arch, problem.format)
+    candidates = problem.kernels.tactics
     predicted = {name: model.estimate(hardware, problem, tactic, load).us for name, tactic in candidates.items()}
     return [name for name, us in predicted.items() if us <= _HOPELESS * min(predicted.values())]
 

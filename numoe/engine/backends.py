@@ -9,7 +9,8 @@ from itertools import takewhile
 from emulate.accumulators import ARCHITECTURES, GGUF_ONLY_ARCHITECTURES
 from emulate.checks import integer, one_of
 from numoe.engine.emulated import emulate_backend
-from numoe.engine.protocol import GGUF_TACTICS, Backend
+from numoe.engine.protocol import Backend
+from numoe.tactics.table import FMA_TACTICS, names
 
 BACKENDS = ("auto", "cuda", "interpret", "emulate")
 DEFAULT_ARCH = "sm_90"
@@ -49,9 +50,7 @@ def check_device(device: int | None) -> None:
 
 
 def check_tactic(tactic: str) -> None:
-    from numoe.tactics import names
-
-    one_of("tactic", tactic, (*names(), *GGUF_TACTICS))
+    one_of("tactic", tactic, (*names(), *FMA_TACTICS))
 
 
 def _interpret_backend(arch: str) -> Backend:

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from emulate.formats import Format
-from emulate.recipe import Recipes, result_dtype
+from emulate.recipe import Recipes
 from emulate.routing import Routing
 from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor, narrow
-from numoe.engine import gemms
 from numoe.engine.block_scaled import arrange_tokens
-from numoe.engine.gemms import Operand, TokenRows
 from numoe.engine.protocol import ExpertWeights, Router, Shared
-from numoe.ops import catalog
 from numoe.ops.activate import activate
 from numoe.ops.arguments import check_rows, indices_of, slot_groups, sorted_groups, whole_groups
+from numoe.ops.compiled import kernel_source
 from numoe.ops.gather import gather
+from numoe.ops.gemm import Projection, TokenRows, fits_wide_tiles, gemm, gemm_swiglu, logit_segments
 from numoe.ops.layouts import empty_tokens
 from numoe.ops.program import Program, pointer
 from numoe.ops.route import route
@@ -24,11 +23,12 @@ from numoe.ops.scatter import scatter
 from numoe.ops.slots import NO_SHARED_OUTPUT, SharedOutput
 from numoe.ops.sort import COUNTERS, sort
 from numoe.ops.swiglu_epilogue import can_fuse
-from numoe.tactics import choose
+from numoe.tactics.choice import choose, usable_tactics
 from numoe.tactics.model import Problem
-from numoe.tactics.tactic import Tactic, tactics_for
+from numoe.tactics.table import gemm_kernels
+from numoe.tactics.tiles import Tactic
 from ptx.gemm.arguments import Groups
-from ptx.gemm.tiling import Tiling
+from ptx.gemm.config import GemmConfig
 
 _SHARED_GATE = Routing(top_k=1, scoring="sigmoid", renormalize=False)  # Of one expert: its logit's sigmoid.
 _WIDTH_TO_GATHER_FIRST = 8192  # So many column tiles read each row that TMA saves more than a copy costs.
@@ -52,7 +52,7 @@ def partial_logits(program: Program, x: Tensor, weight: Tensor) -> Tensor:
     """[T, E], or [segments, T, E] and still to be added up."""
     check_rows("router_weight", weight)
     if x.dtype == weight.dtype != FLOAT32:
-        return gemms.logit_segments(program, x, weight)
+        return logit_segments(program, x, weight)
     logits = program.empty((x.shape[0], weight.shape[0]), FLOAT32)
     logits_by_fma(program, x, weight, logits)
     return logits
@@ -82,7 +82,7 @@ def run_experts(
         shared = _run_shared(program, x, inputs, experts.shared, recipes.shared or recipes, forced)
 
     count, slots = experts.gate.shape[0], math.prod(ids.shape)
-    tactics = _tactics(program, experts, slots, forced, ids.shape[1])
+    tactics = _tactics(program, experts, recipes, slots, forced, ids.shape[1])
     if sorts := tactics[0].sorts:
         offsets, sources, positions = (program.empty(shape, INT32) for shape in ((count + 1,), (slots,), ids.shape))
         zeros = program.empty((COUNTERS,), INT32)
@@ -99,34 +99,41 @@ def _run_shared(
     program: Program, x: Tensor, inputs: Inputs, shared: Shared, recipes: Recipes, forced: str | None
 ) -> SharedOutput:
     weights = shared.gate and route_tokens(program, x, Router(shared.gate, _SHARED_GATE, None))[1]
-    tactics = _tactics(program, shared.experts, x.shape[0], forced)
+    tactics = _tactics(program, shared.experts, recipes, x.shape[0], forced)
     rows = _Rows(whole_groups(1, x.shape[0]))
     return SharedOutput(_run_network(program, inputs, rows, shared.experts, recipes, tactics), weights)
 
 
-def tactic_names(arch: str, experts: ExpertWeights) -> list[str]:
+def tactic_names(arch: str, experts: ExpertWeights, recipes: Recipes) -> list[str]:
     """Those that can run these experts."""
-    networks = [experts, experts.shared.experts] if experts.shared else [experts]
-    formats = {gemms.PRESET_OF[matrix.format] for each in networks for matrix in (each.gate, each.up, each.down)}
-    choices, wide = [tactics_for(arch, format) for format in formats], all(map(_fits_wide_tiles, networks))
-    return [name for name in choices[0] if wide or all(tactics[name].tiling.swapped for tactics in choices)]
+    problems = _problems(arch, experts, recipes, 1)
+    if experts.shared is not None:
+        problems += _problems(arch, experts.shared.experts, recipes.shared or recipes, 1)
+    usable = [usable_tactics(problem) for problem in problems]
+    return [name for name in usable[0] if all(name in tactics for tactics in usable)]
 
 
 def _fits_wide_tiles(experts: ExpertWeights) -> bool:
-    return gemms.fits_wide_tiles(experts.gate.data, experts.up.data) and gemms.fits_wide_tiles(experts.down.data)
+    return fits_wide_tiles(experts.gate.data, experts.up.data) and fits_wide_tiles(experts.down.data)
 
 
-def _tactics(program: Program, experts: ExpertWeights, slots: int, forced: str | None, top_k: int = 1) -> list[Tactic]:
+def _problems(arch: str, experts: ExpertWeights, recipes: Recipes, slots: int, top_k: int = 1) -> list[Problem]:
     """For gate, up and down. They differ only where their formats do."""
-    matrices = experts.gate, experts.up, experts.down
-    for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
-        check_rows(name, matrix.data)
-    (count, width, hidden), wide = experts.gate.shape, _fits_wide_tiles(experts)
-    problems = [
-        Problem.of_experts(gemms.PRESET_OF[m.format], count, hidden, width, slots, wide, top_k) for m in matrices
+    count, width, hidden = experts.gate.shape
+    wide = _fits_wide_tiles(experts)
+    return [
+        Problem.of_experts(gemm_kernels(arch, matrix.format, recipe), count, hidden, width, slots, wide, top_k)
+        for matrix, recipe in zip((experts.gate, experts.up, experts.down), recipes, strict=False)
     ]
-    chosen = {problem: choose(program.device, problem, forced) for problem in set(problems)}
-    return [chosen[problem] for problem in problems]
+
+
+def _tactics(
+    program: Program, experts: ExpertWeights, recipes: Recipes, slots: int, forced: str | None, top_k: int = 1
+) -> list[Tactic]:
+    for name in ("gate", "up", "down"):
+        check_rows(name, getattr(experts, name).data)
+    problems = _problems(program.device.arch, experts, recipes, slots, top_k)
+    return [choose(program.device, problem, forced, kernel_source()) for problem in problems]
 
 
 def _run_network(
@@ -136,48 +143,44 @@ def _run_network(
     hidden = _hidden(program, inputs, rows, experts, recipes, tactics)
     # GEMM 1 lets later kernels start only once the routing is complete, so they need not wait to read it.
     in_order = _Rows(rows.groups._replace(settled=1), counters=rows.counters)
-    return _product(program, hidden, in_order, [Operand(experts.down, experts.down_bias)], tactics[2])[0]
+    return _product(program, hidden, in_order, [Projection(experts.down, experts.down_bias)], tactics[2])[0]
 
 
 def _hidden(
     program: Program, inputs: Inputs, rows: _Rows, experts: ExpertWeights, recipes: Recipes, tactics: list[Tactic]
 ) -> Encoded:
-    gate, up = Operand(experts.gate, experts.gate_bias), Operand(experts.up, experts.up_bias)
-    x, tiling = inputs[recipes.gate.activations], gemms.tiling_for(tactics[0], recipes.gate.activations)
+    gate, up = Projection(experts.gate, experts.gate_bias), Projection(experts.up, experts.up_bias)
+    x = inputs[recipes.gate.activations]
+    config = tactics[0].config
     hidden = _empty_hidden(program, rows.groups.rows, experts.gate.shape[1], recipes.down.activations)
-    alike = not tiling.permuted or gemms.fits_wide_tiles(experts.gate.data, experts.up.data)
+    alike = not config.permuted or fits_wide_tiles(experts.gate.data, experts.up.data)
     if experts.gate.format != experts.up.format or not alike:
         halves = _product(program, x, rows, [gate], tactics[0])
         halves += _product(program, inputs[recipes.up.activations], rows, [up], tactics[1])
-    elif not can_fuse(tiling, hidden.format):
+    elif not can_fuse(config, hidden.format):
         halves = _product(program, x, rows, [gate, up], tactics[0])
     else:
-        kernel = catalog.gemm_swiglu(tiling, x.data.dtype.name, hidden.format, experts.activation)
-        tokens, results = _tokens_for(program, x, rows, tiling, hidden), gemms.results_of(hidden.data, hidden.scales)
-        gemms.multiply(program, kernel, tiling, tokens, [gate, up], rows.for_launch(), results)
+        tokens = _tokens_for(program, x, rows, config, hidden)
+        gemm_swiglu(program, config, tokens, [gate, up], rows.for_launch(), experts.activation, hidden)
         return hidden
     activate(program, halves[0], halves[1], experts.activation, rows.groups, hidden, 2)
     return hidden
 
 
-def _tokens_for(program: Program, x: Encoded, rows: _Rows, tiling: Tiling, hidden: Encoded) -> TokenRows:
+def _tokens_for(program: Program, x: Encoded, rows: _Rows, config: GemmConfig, hidden: Encoded) -> TokenRows:
     """GEMM 1 gathers its tokens itself, unless the experts are very wide."""
-    if rows.sources is None or not tiling.maps_tokens or hidden.shape[1] < _WIDTH_TO_GATHER_FIRST:
+    if rows.sources is None or not config.maps_tokens or hidden.shape[1] < _WIDTH_TO_GATHER_FIRST:
         return TokenRows(x, rows.sources, rows.repeats)
     gathered = empty_tokens(program, (rows.groups.rows, x.shape[1]), x.format)
     gather(program, x, rows.sources, gathered)
     return TokenRows(gathered)
 
 
-def _product(program: Program, x: Encoded, rows: _Rows, matrices: list[Operand], tactic: Tactic) -> list[Tensor]:
+def _product(program: Program, x: Encoded, rows: _Rows, matrices: list[Projection], tactic: Tactic) -> list[Tensor]:
     """The 16-bit product with each of one or two matrices, in one launch."""
-    columns, dtype = matrices[0].weights.shape[1], result_dtype(matrices[0].weights.format)
+    columns, dtype = matrices[0].weights.shape[1], matrices[0].weights.format.result_dtype
     out = program.empty((rows.groups.rows, len(matrices) * columns), dtype)
-    tokens, results = TokenRows(x, rows.sources, rows.repeats), gemms.results_of(out, None, columns * dtype.itemsize)
-    tiling = gemms.tiling_for(tactic, x.format)
-    gemms.multiply(
-        program, catalog.gemm(tiling, x.data.dtype.name), tiling, tokens, matrices, rows.for_launch(), results
-    )
+    gemm(program, tactic.config, TokenRows(x, rows.sources, rows.repeats), matrices, rows.for_launch(), out)
     return [narrow(out, 1, index * columns, columns) for index in range(len(matrices))]
 
 

@@ -7,27 +7,28 @@ from typing import Any
 
 from emulate.activations import Resolved, Untraced
 from emulate.formats import Format, resolve_format
-from emulate.recipe import Recipe, Recipes, result_dtype
+from emulate.recipe import Recipe, Recipes
 from emulate.routing import Routing
 from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, Encoded, Memory, Tensor
-from numoe.engine import block_scaled, forward, gemms
+from numoe.engine import block_scaled, forward
 from numoe.engine.protocol import ExpertWeights, Router
-from numoe.ops import catalog
 from numoe.ops.activate import activate
 from numoe.ops.arguments import check_address, check_rows, indices_of, sorted_groups, whole_groups
 from numoe.ops.clear_ungrouped import clear_ungrouped
+from numoe.ops.compiled import kernel_source
 from numoe.ops.gather import gather
+from numoe.ops.gemm import Projection, TokenRows, fits_wide_tiles, gemm
 from numoe.ops.layouts import empty_encoded
 from numoe.ops.program import Prepared, Program
 from numoe.ops.quantize import quantize
 from numoe.ops.route import add_segments, route
 from numoe.ops.scatter import scatter
 from numoe.ops.sort import sort
-from numoe.tactics import choose
+from numoe.tactics import table
+from numoe.tactics.choice import choose
 from numoe.tactics.model import Problem
 from ptx.device import Device
 
-_WEIGHTS, _ACTIVATIONS = ({resolve_format(name, role) for name in gemms.FORMATS} for role in ("weight", "activation"))
 _REMEMBERED_CALLS = 512  # Kinds of call for each set of experts, and for routing; a new kind costs about a millisecond.
 
 
@@ -37,20 +38,18 @@ class KernelBackend:
         self._routes: dict[Any, Prepared] = {}
 
     def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
-        if weights not in gemms.PRESET_OF:
-            return f"no kernel takes weights in {weights}; there are kernels for {', '.join(gemms.FORMATS)}"
-        if recipe not in (recipes := gemms.recipes_for(self.arch, weights)):
-            listed = " or ".join(f"'{each}'" for each in recipes)
-            return f"no kernel has the recipe '{recipe}'; the one for {weights} has {listed}"
+        if reason := table.refusal(self.arch, weights, recipe):
+            return reason
         return activation.refusal if isinstance(activation, Untraced) else None
 
     def arrange(self, memory: Any, weights: Encoded) -> Encoded:
         return block_scaled.arrange_weights(self.target, memory, weights)
 
     def quantize_refusal(self, format: Format) -> str | None:
-        if format in _WEIGHTS | _ACTIVATIONS:
+        presets = table.presets_with_kernels(self.arch)
+        if any(format == resolve_format(name, role) for name in presets for role in ("weight", "activation")):
             return None
-        return f"no kernel quantises to {format}; there are kernels for {', '.join(gemms.FORMATS)}"
+        return f"no kernel quantises to {format}; there are kernels for {', '.join(presets)}"
 
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
         target = empty_encoded(memory, x.shape, format)
@@ -100,13 +99,12 @@ class KernelBackend:
         check_rows("b", b.data)
         rows, (count, columns, depth) = a.data.shape[0], b.shape
         shapes = ((columns, depth, False),)
-        problem = Problem(gemms.PRESET_OF[b.format], count, shapes, rows, gemms.fits_wide_tiles(b.data))
-        tiling = gemms.tiling_for(choose(self.target, problem, tactic), a.format)
-        out, program = memory.empty((rows, columns), result_dtype(b.format)), Program(self.target)
+        problem = Problem(table.gemm_kernels(self.arch, b.format, recipe), count, shapes, rows, fits_wide_tiles(b.data))
+        config = choose(self.target, problem, tactic, kernel_source()).config
+        out, program = memory.empty((rows, columns), b.format.result_dtype), Program(self.target)
         clear_ungrouped(program, offsets, out)
-        kernel, groups = catalog.gemm(tiling, a.data.dtype.name), sorted_groups(offsets, rows)
-        operands = gemms.TokenRows(block_scaled.arrange_tokens(program, a)), [gemms.Operand(b, bias)]
-        gemms.multiply(program, kernel, tiling, *operands, groups, gemms.results_of(out))
+        tokens = TokenRows(block_scaled.arrange_tokens(program, a))
+        gemm(program, config, tokens, [Projection(b, bias)], sorted_groups(offsets, rows), out)
         program.finish().run(memory)
         return out
 
@@ -169,7 +167,7 @@ class KernelBackend:
         self, program: Program, x: Tensor, experts: ExpertWeights, ids: Tensor, weights: Tensor, recipe: Recipes
     ) -> None:
         block_scaled.arrange_tokens(program, empty_encoded(program, x.shape, recipe.activations))
-        for tactic in forward.tactic_names(self.arch, experts):
+        for tactic in forward.tactic_names(self.arch, experts, recipe):
             forward.run_experts(program, x, experts, ids, weights, recipe, tactic, x)
         if experts.shared is not None:  # It may take tiles that the others cannot.
             self._write_each_tactic(program, x, experts.shared.experts, ids, weights, recipe.shared or recipe)

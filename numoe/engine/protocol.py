@@ -9,8 +9,6 @@ from emulate.recipe import Recipe, Recipes
 from emulate.routing import Routing
 from numoe.arrays.tensor import Encoded, Memory, Tensor
 
-GGUF_TACTICS = PER_TOKEN, REQUEST_LISTS = "per_token", "request_lists"
-
 
 @dataclass(frozen=True, eq=False)
 class ExpertWeights:

@@ -5,7 +5,7 @@ from emulate.integers import round_up
 from numoe.arrays.tensor import FLOAT32, Encoded, Memory, narrow
 from numoe.ops.block_scales import has_byte_scales
 from numoe.ops.program import Program
-from ptx.blackwell.product import WORD_SCALES
+from ptx.gemm.config import WORD_SCALES
 
 
 def empty_encoded(memory: Memory | Program, shape: tuple[int, ...], format: Format) -> Encoded:

@@ -10,10 +10,10 @@ from numoe.arrays.tensor import Encoded, Memory, Tensor
 from numoe.ops.arguments import scales_of
 from numoe.ops.compiled import compiled_as_is
 from numoe.ops.program import Program, pointer
-from ptx.blackwell.product import WORD_SCALES
 from ptx.device import Pointer
 from ptx.gemm.arguments import Scales
-from ptx.gemm.layout import row_in_strip, weight_row
+from ptx.gemm.config import WORD_SCALES
+from ptx.gemm.layout import row_in_atom, weight_row
 from ptx.instructions.arithmetic import quotient
 from ptx.instructions.memory import load_byte_if, store_int_if
 from ptx.instructions.threads import block_index, let_next_kernel_start, thread_index, wait_for_previous_kernel
@@ -70,7 +70,7 @@ def _pack_scales(source: Scales, out: Pointer, packing: ScalePacking, matrices: 
     piece = quotient(number, packing.tile_rows)
     tile = quotient(piece, packing.words)
     matrix = quotient(tile, packing.tiles)
-    within = weight_row(row_in_strip(int32(number - piece * packing.tile_rows), packing.tile_rows))
+    within = weight_row(row_in_atom(int32(number - piece * packing.tile_rows), packing.tile_rows))
     row = (tile - matrix * packing.tiles) * packing.tile_rows + within
     first = piece - tile * packing.words
     row_address = source.address + matrix * source.expert_stride + (row >> packing.row_shift) * source.row_stride

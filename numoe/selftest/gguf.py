@@ -8,13 +8,13 @@ import numpy as np
 from emulate.formats import Format
 from emulate.formats.ggml import halves_at
 from emulate.routing import Routing
-from numoe.engine.protocol import GGUF_TACTICS, PER_TOKEN, REQUEST_LISTS
 from numoe.experts import Experts, fused_experts
 from numoe.layer import MoELayer
 from numoe.quantized import Quantized, quantize
 from numoe.selftest import inputs
 from numoe.selftest.seeded_random import SeededRandom
 from numoe.selftest.trials import Results, Trial
+from numoe.tactics.table import FMA_TACTICS, PER_TOKEN, REQUEST_LISTS
 
 Types = tuple[str, str, str]  # Of gate, up and down.
 
@@ -129,6 +129,6 @@ def layer_trial(tactic: str | None, large: bool) -> GgufLayer:
 def gguf_trials(large: bool) -> dict[str, Trial]:
     """They launch each of the kernels, and decode each type."""
     trials: dict[str, Trial] = {f"GGUF {'/'.join(mix)}": experts_trial(mix, PER_TOKEN, large) for mix in MIXES}
-    trials |= {f"GGUF layer, {tactic}": layer_trial(tactic, large) for tactic in GGUF_TACTICS}
+    trials |= {f"GGUF layer, {tactic}": layer_trial(tactic, large) for tactic in FMA_TACTICS}
     traced = replace(layer_trial(REQUEST_LISTS, large), types=("q6_k",) * 3, shared_types=None, traced=True)
     return trials | {"GGUF layer, stage by stage": traced}

@@ -7,7 +7,8 @@ from numoe.selftest.instructions import Instruction, Products
 from ptx.device import Kernel, Pointer
 from ptx.gemm.layout import swizzled
 from ptx.instructions import memory, threads, tma, wgmma
-from ptx.language import b64, f32, instruction, registers, shared_memory
+from ptx.instructions.operand_types import SWIZZLE_BYTES, OperandTypes
+from ptx.language import f32, shared_memory
 from ptx.runtime.compiler import compile_kernel
 
 M, N = wgmma.ROWS, 8
@@ -16,14 +17,12 @@ _load_pair, _store_pair = memory.loader("global", f32, 2), memory.storer("global
 
 @cache
 def _kernel(a_type: str, b_type: str) -> Kernel:
-    types = f"{a_type}.{b_type}".replace("fp16", "f16")
-    depth, transposes = (16, ", 0, 0") if types.endswith("16") else (32, "")
-    text = f"wgmma.mma_async.sync.aligned.m{M}n{N}k{depth}.f32.{types} $0, $1, $2, 1, 1, 1{transposes};"
-    multiply, wait = instruction(text, registers(f32, N // 2), b64, b64, in_place=True), wgmma.wait(N)
+    multiply = wgmma.step(OperandTypes(a_type, b_type), N, accumulate=True)
+    wait = wgmma.wait(N)
 
     def one_wgmma(a: Pointer, b: Pointer, d: Pointer) -> None:
         thread, tile = threads.thread_index(), threads.block_index()
-        a_tile, b_tile = shared_memory(), shared_memory() + M * wgmma.ROW_BYTES
+        a_tile, b_tile = shared_memory(), shared_memory() + M * SWIZZLE_BYTES
         place = swizzled(thread >> 1, (thread & 1) * 16)  # Two threads copy each row.
         memory.store_shared_4_ints(a_tile + place, memory.load_4_words(a + (tile * 2 * M + thread) * 16))
         if thread < 2 * N:
@@ -48,4 +47,4 @@ def _kernel(a_type: str, b_type: str) -> Kernel:
 def multiply(run: Callable[..., None], tried: Instruction, products: Products) -> None:
     """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     kernel, (a, b, _, d) = _kernel(tried.a, tried.b), products[:4]
-    run(kernel.ptx, [a, b, d], (len(d), 1, 1), (kernel.threads, 1, 1), (M + N) * wgmma.ROW_BYTES)
+    run(kernel.ptx, [a, b, d], (len(d), 1, 1), (kernel.threads, 1, 1), (M + N) * SWIZZLE_BYTES)

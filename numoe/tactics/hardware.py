@@ -1,8 +1,9 @@
-"""What the tile model knows of each architecture. Times are microseconds, and rates are per microsecond."""
+"""What the tile model knows of the GPUs with each mainloop. Times are microseconds, and rates are per microsecond."""
 
 from dataclasses import dataclass, replace
 
-from ptx.device import SHARED_BYTES, Device
+from ptx.device import Device
+from ptx.targets import target_named
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,6 @@ class Costs:
 
 @dataclass(frozen=True)
 class Hardware:
-    arch: str
     card: str
     multiprocessors: int
     costs: Costs
@@ -31,10 +31,6 @@ class Hardware:
     sum_bytes: int = 244 * 1024  # The register file, less the 24 registers that each of 128 loading threads keeps.
     decode_rate: float = 38e3  # Weights that a multiprocessor turns into bf16, where it has to.
     skips_empty_rows: bool = False  # Whether a warpgroup whose rows of a tile are all empty does no work.
-
-    @property
-    def shared_bytes(self) -> int:
-        return SHARED_BYTES[self.arch]
 
 
 _H100 = Costs(
@@ -48,32 +44,27 @@ _H100 = Costs(
     softness=3.11,
 )
 
-HARDWARE = {
-    hardware.arch: hardware
-    for hardware in (
-        Hardware(
-            "sm_90", "H100 80GB HBM3", 132, _H100, 7.5e6, fitted_formats=("fp8_block", "bf16"), skips_empty_rows=True
-        ),
-        # Nothing below was measured. These are the H100's costs, with the memory's rate scaled by the nominal ones.
-        Hardware(
-            "sm_100",
-            "B200",
-            148,
-            replace(_H100, memory_rate=2.3 * _H100.memory_rate),
-            product_rate=15e6,
-            sums_in="tensor memory",
-            sum_bytes=256 * 1024,
-        ),
-        Hardware(
-            "sm_120",
-            "RTX PRO 6000",
-            188,
-            replace(_H100, memory_rate=0.53 * _H100.memory_rate),
-            product_rate=2.7e6,
-        ),
-    )
+_BY_MAINLOOP = {
+    "wgmma": Hardware("H100 80GB HBM3", 132, _H100, 7.5e6, fitted_formats=("fp8_block", "bf16"), skips_empty_rows=True),
+    # Nothing below was measured. These are the H100's costs, with the memory's rate scaled by the nominal ones.
+    "tcgen05": Hardware(
+        "B200",
+        148,
+        replace(_H100, memory_rate=2.3 * _H100.memory_rate),
+        product_rate=15e6,
+        sums_in="tensor memory",
+        sum_bytes=256 * 1024,
+    ),
+    "mma_sync": Hardware("RTX PRO 6000", 188, replace(_H100, memory_rate=0.53 * _H100.memory_rate), product_rate=2.7e6),
 }
 
 
+def typical_hardware(arch: str) -> Hardware:
+    mainloop = target_named(arch).mainloop
+    if mainloop is None:
+        raise ValueError(f"no kernel uses the tensor cores of {arch}")
+    return _BY_MAINLOOP[mainloop]
+
+
 def hardware_of(device: Device) -> Hardware:
-    return replace(HARDWARE[device.arch], multiprocessors=device.multiprocessors)
+    return replace(typical_hardware(device.arch), multiprocessors=device.multiprocessors)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from emulate.recipe import decodes
-from numoe.tactics.footprint import operand_formats, stored_bytes
+from emulate.formats import Format
+from emulate.integers import ceil_div
 from numoe.tactics.hardware import Hardware
-from numoe.tactics.tactic import Tactic
+from numoe.tactics.table import GemmKernels
+from numoe.tactics.tiles import Tactic
 
 _SHARD = 1 / 4  # The share of the slots that a typical shard keeps.
 _RESULT_BYTES = 2
@@ -20,18 +21,18 @@ _TAIL = 6  # Standard deviations, beyond which nothing happens.
 class Problem(NamedTuple):
     """What the host knows of a call. Each GEMM is (N, K, gated), where N is that of one matrix."""
 
-    format: str
+    kernels: GemmKernels
     experts: int
     gemms: tuple[tuple[int, int, bool], ...]
     slots: int
-    wide: bool = True  # Whether the weights' layout allows tiles that are not swapped.
+    wide: bool = True  # Whether the weights' layout allows tiles without swap-AB.
     top_k: int = 1
 
     @classmethod
     def of_experts(
-        cls, format: str, experts: int, hidden: int, width: int, slots: int, wide: bool = True, top_k: int = 1
+        cls, kernels: GemmKernels, experts: int, hidden: int, width: int, slots: int, wide: bool = True, top_k: int = 1
     ) -> "Problem":
-        return cls(format, experts, ((width, hidden, True), (hidden, width, False)), slots, wide, top_k)
+        return cls(kernels, experts, ((width, hidden, True), (hidden, width, False)), slots, wide, top_k)
 
 
 class Load(NamedTuple):
@@ -88,52 +89,65 @@ def further_tiles(mean: float, tile_rows: int) -> float:
 
 
 def estimate(hardware: Hardware, problem: Problem, tactic: Tactic, load: Load) -> Estimate:
-    costs, tiling, is_layer = hardware.costs, tactic.tiling, len(problem.gemms) == 2
+    costs = hardware.costs
+    shape = tactic.config.shape
+    is_layer = len(problem.gemms) == 2
     if is_layer and not tactic.sorts:
         load = Load(load.rows, load.rows, lambda _: load.rows)  # Every slot reads its weights anew.
-    gemms = [_gemm(hardware, problem.format, tactic, load, *gemm) for gemm in problem.gemms]
+    gemms = [_gemm(hardware, problem.kernels, tactic, load, *gemm) for gemm in problem.gemms]
     us = costs.call + sum(us for us, _ in gemms)
     if is_layer:
         width, hidden, _ = problem.gemms[0]
-        # The scatter's values, and those of the activation, which a swapped tile leaves to another kernel.
-        moved = (load.rows + problem.slots / problem.top_k) * hidden + tiling.swapped * load.rows * 3 * width
+        # The scatter's values, and those of the activation, which a swap-AB tile leaves to another kernel.
+        moved = (load.rows + problem.slots / problem.top_k) * hidden + shape.swap_ab * load.rows * 3 * width
         us += tactic.sorts * costs.sort + _RESULT_BYTES * moved / costs.memory_rate
-    wasted = 1 - load.rows / (load.row_tiles(tiling.rows) * tiling.rows)
+    wasted = 1 - load.rows / (load.row_tiles(shape.rows) * shape.rows)
     return Estimate(us, tuple(waves for _, waves in gemms), wasted)
 
 
 def _gemm(
-    hardware: Hardware, format: str, tactic: Tactic, load: Load, columns: int, depth: int, gated: bool
+    hardware: Hardware, kernels: GemmKernels, tactic: Tactic, load: Load, columns: int, depth: int, gated: bool
 ) -> tuple[float, float]:
     """Its time and its waves."""
-    costs, tiling = hardware.costs, tactic.tiling
-    tokens, weights = operand_formats(hardware.arch, format)
-    token_bytes, weight_bytes = stored_bytes(tokens, 1, depth), stored_bytes(weights, tiling.columns, depth)
-    row_tiles, column_tiles = load.row_tiles(tiling.rows), tiling.column_tiles(columns, gated)
-    tiles, filled = row_tiles * column_tiles, load.rows / row_tiles
-    multiplied: float = tiling.rows
-    if hardware.skips_empty_rows and not tiling.swapped and tiling.rows > _WARPGROUP_ROWS:
+    costs = hardware.costs
+    shape = tactic.config.shape
+    token_bytes = _stored_bytes(kernels.recipe.activations, 1, depth)
+    weight_bytes = _stored_bytes(kernels.weights, shape.columns, depth)
+    row_tiles = load.row_tiles(shape.rows)
+    column_tiles = tactic.config.column_tiles(columns, gated)
+    tiles = row_tiles * column_tiles
+    filled = load.rows / row_tiles
+    multiplied: float = shape.rows
+    if hardware.skips_empty_rows and not shape.swap_ab and shape.rows > _WARPGROUP_ROWS:
         multiplied = _WARPGROUP_ROWS * load.row_tiles(_WARPGROUP_ROWS) / row_tiles
 
     # One tile's use of what the blocks of a multiprocessor share, and what it must do one after another.
     loading = (weight_bytes + filled * token_bytes) / costs.load_rate
-    multiplying = multiplied * tiling.columns * token_bytes / hardware.product_rate
-    arithmetic = multiplying + decodes(tokens, weights) * tiling.columns * depth / hardware.decode_rate
-    storing = multiplied * tiling.columns * costs.store
+    multiplying = multiplied * shape.columns * token_bytes / hardware.product_rate
+    arithmetic = multiplying + kernels.spec.decoded * shape.columns * depth / hardware.decode_rate
+    storing = multiplied * shape.columns * costs.store
     in_sequence = costs.tile + multiplying + storing
 
     def wave(blocks: int) -> float:
         return _norm(costs.softness, blocks * loading, blocks * arithmetic, in_sequence) if blocks else 0
 
     # The busiest multiprocessor decides, so a residue of one tile costs as much as one for each.
-    full, residue = divmod(math.ceil(tiles / hardware.multiprocessors), tiling.resident)
-    busiest = full * wave(tiling.resident) + wave(residue)
+    full, residue = divmod(math.ceil(tiles / hardware.multiprocessors), shape.blocks_per_sm)
+    busiest = full * wave(shape.blocks_per_sm) + wave(residue)
     # An expert's weights come from memory once; its other row tiles find them in L2.
     moved = load.active_experts * column_tiles * weight_bytes + load.rows * (token_bytes + columns * _RESULT_BYTES)
-    refills = (weight_bytes + tiling.rows * token_bytes) / tiling.shared_bytes
+    refills = (weight_bytes + shape.rows * token_bytes) / tactic.config.shared.total_bytes
     last_tile = storing + refills * costs.drain  # Nothing overlaps its end.
     us = _norm(costs.softness, moved / costs.memory_rate, busiest) + last_tile
-    return us, tiles / (hardware.multiprocessors * tiling.resident)
+    return us, tiles / (hardware.multiprocessors * shape.blocks_per_sm)
+
+
+@lru_cache(maxsize=256)
+def _stored_bytes(format: Format, rows: int, depth: int) -> int:
+    """Codes and block scales."""
+    scale_shape = format.scale_shape((rows, depth))
+    scales = 0 if scale_shape is None else math.prod(scale_shape) * format.scale_dtype.itemsize
+    return ceil_div(rows * depth * format.element_type.bits, 8) + scales
 
 
 def _norm(order: float, *limits: float) -> float:

@@ -1,6 +1,7 @@
 """The tuning file: a line of JSON for each case that `numoe tune` timed. Like the kernels, this needs a CUDA extra.
 
-A line that cannot be used is a miss. It is never an error, and never costs another line.
+A line that cannot be used is a miss. It is never an error, and never costs another line. Where a function takes a
+`source`, that identifies the code of the kernels and their compiler.
 """
 
 import hashlib
@@ -11,9 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, get_type_hints
 
-from numoe.ops.compiled import kernel_source
+from numoe.tactics import table
 from numoe.tactics.model import Problem
-from numoe.tactics.tactic import tactics_for
+from numoe.tactics.tiles import Tactic
 from ptx.device import Device
 from ptx.runtime.cache import cache_folder
 from ptx.runtime.files import write_atomically
@@ -45,30 +46,30 @@ def tuning_file() -> Path:
     return Path(os.environ.get("NUMOE_TUNING_FILE") or cache_folder() / "tuning.jsonl").expanduser()
 
 
-def entry_for(device: Device, problem: Problem, tactic: str) -> Entry:
-    return Entry(_key(device, problem), problem.slots, _source(device.arch, problem.format), tactic)
+def entry_for(device: Device, problem: Problem, tactic: str, source: str) -> Entry:
+    return Entry(_key(device, problem), problem.slots, _stamp(device.arch, problem.kernels.preset, source), tactic)
 
 
-def tuned_tactics(device: Device, problem: Problem) -> set[str]:
+def tuned_tactics(device: Device, problem: Problem, source: str) -> set[str]:
     """The winner at the problem's slots, or else those at the nearest counts on both sides; none for a miss."""
     if len(problem.gemms) != 2:
         return set()
-    entries = _entries().get(_key(device, problem), ())
-    winners = {entry.slots: entry.tactic for entry in entries if not why_missed(entry, device)}
+    saved = _entries().get(_key(device, problem), ())
+    winners = {entry.slots: entry.tactic for entry in saved if not why_missed(entry, device, source)}
     below = [slots for slots in winners if slots <= problem.slots <= REACH * slots]
     above = [slots for slots in winners if problem.slots <= slots <= REACH * problem.slots]
     return {winners[max(below)], winners[min(above)]} if below and above else set()
 
 
-def why_missed(entry: Entry | None, device: Device) -> str | None:
+def why_missed(entry: Entry | None, device: Device, source: str) -> str | None:
     if entry is None:
         return "damaged, or of another version"
     key = entry.key
     if (key.gpu, key.multiprocessors) != (device.name, device.multiprocessors):
         return f"for another GPU, {key.gpu} with {key.multiprocessors} multiprocessors"
-    if entry.source != _source(device.arch, key.format):
+    if entry.source != _stamp(device.arch, key.format, source):
         return "stale: the kernels or their compiler have changed"
-    if entry.tactic not in tactics_for(device.arch, key.format):
+    if entry.tactic not in _tactics(device.arch, key.format):
         return f"{key.format} has no tactic {entry.tactic!r}"
     return None
 
@@ -102,13 +103,17 @@ def save(entries: Iterable[Entry]) -> None:
 
 def _key(device: Device, problem: Problem) -> Key:
     width, hidden, _ = problem.gemms[0]
-    return Key(device.name, device.multiprocessors, problem.format, problem.experts, hidden, width)
+    return Key(device.name, device.multiprocessors, problem.kernels.preset, problem.experts, hidden, width)
+
+
+def _tactics(arch: str, preset: str) -> dict[str, Tactic]:
+    return next((kernels.tactics for kernels in table.entries(arch) if kernels.preset == preset), {})
 
 
 @lru_cache(maxsize=64)
-def _source(arch: str, format: str) -> str:
+def _stamp(arch: str, preset: str, source: str) -> str:
     """A tactic's name may come to stand for another tile, so the list of tactics counts as source."""
-    return hashlib.sha256(f"{kernel_source()} {tactics_for(arch, format)}".encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{source} {_tactics(arch, preset)}".encode()).hexdigest()[:16]
 
 
 def _entries() -> dict[Key, list[Entry]]:

@@ -1,1 +1,1 @@
-"""What the grouped GEMMs of all architectures share: the ring of stages, the loaders and the epilogues."""
+"""The grouped GEMM: one frame, whose loaders, mainloop, ragged axis and epilogue are chosen apart."""

@@ -24,6 +24,7 @@ class Groups(NamedTuple):
 
     With `offsets`, group g is rows `offsets[g]` to `offsets[g + 1]`, and expert g. Without, group g is row g alone,
     and expert `ids[g]`, so that a few tokens need no sort. With neither, each group is all the rows, and expert 0.
+    Where K is the ragged axis, each group is all the rows too, and the offsets cut K.
     """
 
     total: int
@@ -45,18 +46,16 @@ class Scales(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """The left operand. Row r is token `sources[r]`, or token `r // repeats` where there are no sources."""
+    """The left operand. Place r of the ragged axis is token `sources[r]`, or else token `r // repeats`."""
 
     address: Pointer
-    stride: int
-    row_bytes: int
+    stride: int  # From one token to the next.
+    k_bytes: int  # K, times the size of an element.
     scales: Scales
     global_scales: Pointer
     global_stride: Stride
     sources: Pointer
     repeats: int
-    mapped: int  # Whether rows are tokens in order, and `map` has them.
-    map: TensorMap
 
 
 class PerRow(NamedTuple):
@@ -67,7 +66,7 @@ class PerRow(NamedTuple):
     row_stride: Stride
 
 
-class Matrix(NamedTuple):
+class MatrixTerms(NamedTuple):
     """What goes with a matrix's codes. Each sum is multiplied by its global scale, and its bias added, in one FMA."""
 
     scales: Scales
@@ -76,15 +75,46 @@ class Matrix(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The right operand, beside its two tensor maps. If `gated` there are two matrices, whose panels alternate."""
+    """The right operand, but for its codes. If `gated` there are two matrices, whose panels alternate."""
 
     columns: int  # N, of one matrix.
     gated: int
-    expert_pitch: int  # From one expert to the next, on the map's last axis.
+    expert_pitch: int  # From one expert to the next, on a tensor map's last axis.
     scale_row_bits: int  # A scale serves 2 ** this many rows,
     scale_depth_bits: int  # and 2 ** this much of K.
-    first: Matrix
-    second: Matrix
+    first: MatrixTerms
+    second: MatrixTerms
+
+
+class MappedOperands(NamedTuple):
+    """For a kernel that loads by TMA."""
+
+    first: TensorMap
+    second: TensorMap
+    weights: Weights
+    tokens: Tokens
+    tokens_are_mapped: int  # Whether rows are tokens in order, and `token_map` has them.
+    token_map: TensorMap
+
+
+class StridedCodes(NamedTuple):
+    """The codes of weights [E, N, K]. One of the last two axes is dense, and `stride` is the other's."""
+
+    address: Pointer
+    expert_stride: Stride
+    stride: Stride
+
+
+class StridedOperands(NamedTuple):
+    """For a kernel that loads by `cp.async` alone."""
+
+    first: StridedCodes
+    second: StridedCodes
+    weights: Weights
+    tokens: Tokens
+
+
+Operands = MappedOperands | StridedOperands
 
 
 class Results(NamedTuple):
@@ -92,5 +122,5 @@ class Results(NamedTuple):
 
     address: Pointer
     row_stride: Stride
-    part_stride: Stride  # To the second matrix's columns, or to the next segment of K.
+    part_stride: Stride  # To the second matrix's columns, or to the next group's sums where groups cut K.
     scales: Scales

@@ -1,48 +1,83 @@
-"""Epilogues that store a GEMM's sums as they are, rounded to 16 bits or not at all."""
+"""What an epilogue is, and those that store a GEMM's sums as they are, rounded to 16 bits or not at all."""
 
-from typing import Any
+from typing import NamedTuple, Protocol
 
 from ptx.gemm.arguments import Results, Weights
-from ptx.gemm.tiling import Tiling
-from ptx.gemm.wide import runs_of
+from ptx.gemm.config import GemmConfig
+from ptx.gemm.fragments import QUAD_COLUMNS, RUN, Runs
 from ptx.instructions.arithmetic import PACK
 from ptx.instructions.memory import store_4_words_if, store_float_if, store_half_if
 from ptx.instructions.threads import lane_index
-from ptx.language import Operation, arrangement, device_function, each, int32, select
-
-evens, odds = arrangement([0, 2, 4, 6]), arrangement([1, 3, 5, 7])
+from ptx.language import Floats, device_function, each, evens, int32, nothing, odds, select
 
 
-def store_wide(tiling: Tiling, dtype: str) -> Operation:
-    pack, panel_columns, runs = PACK[dtype], tiling.panel_columns, runs_of(tiling)
+class WideEpilogue(Protocol):
+    def __call__(
+        self, first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, results: Results
+    ) -> None:
+        """Takes one row's sums in a pair of panels; pairs count across tiles. All lanes call it, `live` or not."""
+
+
+class SumPlace(NamedTuple):
+    row: int
+    column: int
+    live: bool
+    matrix: int  # 1 for the second of a gated GEMM.
+    group: int
+
+
+class SwappedEpilogue(Protocol):
+    def __call__(self, total: float, place: SumPlace, results: Results) -> None:
+        """Takes one sum."""
+
+
+Epilogue = WideEpilogue | SwappedEpilogue
+
+
+def run_offsets(config: GemmConfig) -> tuple[int, ...]:
+    """The first column of each of a quad's runs in a panel."""
+    return tuple(range(0, config.panel_columns, QUAD_COLUMNS))
+
+
+def plain_stores(config: GemmConfig) -> Epilogue:
+    return _store_each_sum(config) if config.shape.swap_ab else _store_runs(config)
+
+
+def _store_runs(config: GemmConfig) -> WideEpilogue:
+    pack = PACK[config.spec.result]
+    panel_columns = config.panel_columns
+    offsets = run_offsets(config)
 
     @device_function
-    def store_run(run: Any, offset: int, address: int, columns_left: int, live: bool) -> None:
+    def store_run(run: Floats, offset: int, address: int, columns_left: int, live: bool) -> None:
         store_4_words_if(address + 2 * offset, each(pack, evens(run), odds(run)), live & (offset < columns_left))
 
     @device_function
-    def epilogue(sums: Any, row: int, live: bool, pair: int, weights: Weights, results: Results) -> None:
-        column = int32((2 * panel_columns * pair >> weights.gated) + 8 * (lane_index() & 3))
+    def epilogue(
+        first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, results: Results
+    ) -> None:
+        column = int32((2 * panel_columns * pair >> weights.gated) + RUN * (lane_index() & 3))
         address = results.address + row * results.row_stride + 2 * column
-        each(store_run, sums[0], runs, address, int32(weights.columns - column), live)
+        each(store_run, first, offsets, address, int32(weights.columns - column), live)
         address += select(weights.gated, results.part_stride, 2 * panel_columns)
         column += select(weights.gated, 0, panel_columns)
-        each(store_run, sums[1], runs, address, int32(weights.columns - column), live)
+        each(store_run, second, offsets, address, int32(weights.columns - column), live)
 
     return epilogue
 
 
-def store_narrow(dtype: str) -> Operation:
-    pack = PACK[dtype]
+def _store_each_sum(config: GemmConfig) -> SwappedEpilogue:
+    by_group = config.spec.ragged == "K" or config.spec.split_k > 0
+    rounds = config.spec.result in PACK
+    pack = PACK.get(config.spec.result, nothing)
 
     @device_function
-    def epilogue(total: float, row: int, column: int, live: bool, matrix: int, group: int, results: Results) -> None:
-        address = results.address + row * results.row_stride + matrix * results.part_stride + 2 * column
-        store_half_if(address, pack(total, total), live)
+    def epilogue(total: float, place: SumPlace, results: Results) -> None:
+        part = place.group if by_group else place.matrix
+        start = results.address + place.row * results.row_stride + part * results.part_stride
+        if not rounds:
+            store_float_if(start + 4 * place.column, total, place.live)
+        else:
+            store_half_if(start + 2 * place.column, pack(total, total), place.live)
 
     return epilogue
-
-
-@device_function
-def store_segment(total: float, row: int, column: int, live: bool, matrix: int, group: int, results: Results) -> None:
-    store_float_if(results.address + row * results.row_stride + group * results.part_stride + 4 * column, total, live)

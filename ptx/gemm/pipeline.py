@@ -1,61 +1,81 @@
 """The ring of stages in shared memory, which producers fill and consumers drain."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from ptx.gemm.config import EMPTY_BARRIER, EXPERT, FULL_BARRIER, LANDED_BARRIER, TILE, GemmConfig
 from ptx.gemm.scheduler import Tile
-from ptx.gemm.tiling import EMPTY_BARRIER, EXPERT, FULL_BARRIER, HEADER, LANDED_BARRIER, SLICE_BYTES
 from ptx.instructions import mbarrier, tma
 from ptx.instructions.memory import load_shared_4_ints, load_shared_int, store_shared_4_ints, store_shared_int
-from ptx.instructions.threads import from_lane, lane_index
-from ptx.language import device_function, int32, select, shared_memory
+from ptx.instructions.operand_types import SWIZZLE_BYTES
+from ptx.instructions.threads import from_lane, lane_index, set_registers
+from ptx.language import Operation, device_function, each, int32, nothing, select, shared_memory
+from ptx.static import Static
+
+
+class Ring(NamedTuple):
+    """Buffers that are used in turn. Each has its barriers and its tile in shared memory."""
+
+    stages: int
+    stride: int  # From one buffer to the next: bytes of shared memory, or columns of tensor memory.
+    first_metadata: int
+    metadata_bytes: int
+    full_barrier: int = LANDED_BARRIER  # Without a fence warp, a stage is full once it has landed.
+
+
+@dataclass(frozen=True)
+class BarrierKind(Static):
+    sleeps: bool  # Barriers that put a waiting thread to sleep came with TMA.
+
+    @property
+    def wait(self) -> Operation:
+        return mbarrier.wait if self.sleeps else mbarrier.poll
 
 
 class Stage(NamedTuple):
-    """A place in the ring. Only the first two fields change, so the compiler folds the others away."""
+    """A place in a ring."""
 
     place: int
     phase: int
-    stages: int
-    operand_bytes: int
-    first_side: int
-    side_bytes: int
-    full_barrier: int  # Where nothing relays, a stage is full once it has landed.
+    ring: Ring
+    barriers: BarrierKind
 
     @device_function
     def operands(self) -> int:
-        return int32(shared_memory() + self.place * self.operand_bytes)
+        return int32(shared_memory() + self.place * self.ring.stride)
 
     @device_function
-    def side(self) -> int:
-        return int32(shared_memory() + self.first_side + self.place * self.side_bytes)
+    def metadata(self) -> int:
+        return int32(shared_memory() + self.ring.first_metadata + self.place * self.ring.metadata_bytes)
 
     @device_function
     def next(self) -> "Stage":
         place = int32(self.place + 1)
-        wraps = place == self.stages
-        return Stage(select(wraps, int32(0), place), int32(self.phase ^ wraps), *self[2:])
+        wraps = place == self.ring.stages
+        return Stage(select(wraps, int32(0), place), int32(self.phase ^ wraps), self.ring, self.barriers)
 
     @device_function
     def landed(self) -> int:
         """The barrier that the producers and their copies arrive on."""
-        return int32(self.side() + LANDED_BARRIER)
+        return int32(self.metadata() + LANDED_BARRIER)
 
     @device_function
     def emptied(self) -> int:
         """The barrier that the readers arrive on."""
-        return int32(self.side() + EMPTY_BARRIER)
+        return int32(self.metadata() + EMPTY_BARRIER)
 
     @device_function
     def wait_empty(self) -> None:
-        mbarrier.wait(self.emptied(), self.phase ^ 1)
+        self.barriers.wait(self.emptied(), self.phase ^ 1)
 
     @device_function
     def is_full(self) -> bool:
-        return mbarrier.has_passed(self.side() + self.full_barrier, self.phase)
+        return mbarrier.has_passed(self.metadata() + self.ring.full_barrier, self.phase)
 
     @device_function
     def wait_full(self) -> None:
-        mbarrier.wait(self.side() + self.full_barrier, self.phase)
+        self.barriers.wait(self.metadata() + self.ring.full_barrier, self.phase)
 
     @device_function
     def release(self) -> None:
@@ -65,48 +85,74 @@ class Stage(NamedTuple):
     @device_function
     def announce(self, tile: Tile) -> None:
         """Tells the consumers which tile this stage belongs to, which spares them the scheduler."""
-        store_shared_4_ints(self.side() + HEADER, (tile.rows, tile.first_row, tile.column_tile, tile.group))
-        store_shared_int(self.side() + EXPERT, tile.expert)
+        store_shared_4_ints(self.metadata() + TILE, (tile.rows, tile.first_row, tile.column_tile, tile.group))
+        store_shared_int(self.metadata() + EXPERT, tile.expert)
 
     @device_function
     def wait_for_tile(self) -> Tile:
         self.wait_full()
-        rows, first_row, column_tile, group = load_shared_4_ints(self.side() + HEADER)
-        expert = load_shared_int(self.side() + EXPERT)
+        rows, first_row, column_tile, group = load_shared_4_ints(self.metadata() + TILE)
+        expert = load_shared_int(self.metadata() + EXPERT)
         # The shuffles keep the consumers' loops, and so their descriptors, in uniform registers.
-        return Tile(from_lane(rows, 0), first_row, column_tile, expert, from_lane(group, 0), False)
+        return Tile(from_lane(rows, 0), first_row, column_tile, expert, from_lane(group, 0), False, int32(0), int32(0))
+
+
+def operand_ring(config: GemmConfig) -> Ring:
+    shared = config.shared
+    full_barrier = FULL_BARRIER if config.async_reads else LANDED_BARRIER
+    return Ring(shared.stages, shared.operand_bytes, shared.first_metadata, shared.metadata_bytes, full_barrier)
+
+
+def first_stage_of(ring: Ring, config: GemmConfig) -> Callable[[], Stage]:
+    sizes = tuple(ring)
+    barriers = BarrierKind(sleeps=config.target.has_tma)
+
+    @device_function
+    def first_stage() -> Stage:
+        return Stage(int32(0), int32(0), Ring(*each(int32, sizes)), barriers)
+
+    return first_stage
 
 
 @device_function
 def open_ring(stage: Stage, producers: int, readers: int) -> None:
-    """Sets up the barriers, a stage to a lane."""
-    if lane_index() < stage.stages:
-        side = stage.side() + lane_index() * stage.side_bytes
-        mbarrier.initialize(side + LANDED_BARRIER, producers)
-        mbarrier.initialize(side + FULL_BARRIER, 1)
-        mbarrier.initialize(side + EMPTY_BARRIER, readers)
+    """Sets up the barriers for so many arrivals, a stage to a lane."""
+    if lane_index() < stage.ring.stages:
+        metadata = stage.metadata() + lane_index() * stage.ring.metadata_bytes
+        mbarrier.initialize(metadata + LANDED_BARRIER, producers)
+        mbarrier.initialize(metadata + FULL_BARRIER, 1)
+        mbarrier.initialize(metadata + EMPTY_BARRIER, readers)
 
 
 @device_function
 def pass_over(stage: Stage, bytes_left: int) -> Stage:
-    """Releases a tile's stages of one slice, for a warp whose rows the tile does not reach."""
+    """Releases a tile's stages of one k-block, for a warp whose rows the tile does not reach."""
     while bytes_left > 0:
         stage.wait_full()
         stage.release()
-        stage, bytes_left = stage.next(), int32(bytes_left - SLICE_BYTES)
+        stage = stage.next()
+        bytes_left = int32(bytes_left - SWIZZLE_BYTES)
     return stage
 
 
 @device_function
-def relay(stage: Stage) -> None:
+def fence_each_stage(stage: Stage) -> None:
     """Hands each stage to the consumers once it has landed, until one ends the work.
 
     The tensor cores may read what `cp.async` wrote only after a proxy fence. It is slow, so a spare thread takes it.
     """
     rows = int32(1)
     while rows > 0:
-        mbarrier.wait(stage.landed(), stage.phase)
-        rows = load_shared_int(stage.side() + HEADER)
+        stage.barriers.wait(stage.landed(), stage.phase)
+        rows = load_shared_int(stage.metadata() + TILE)
         tma.fence_async_proxy()
-        mbarrier.arrive(stage.side() + FULL_BARRIER)
+        mbarrier.arrive(stage.metadata() + FULL_BARRIER)
         stage = stage.next()
+
+
+def register_handoff(config: GemmConfig) -> tuple[Operation, Operation]:
+    """`take()` is for the consumers, and `give()` for all other warps."""
+    if config.warps.registers is None:
+        return nothing, nothing
+    consumer, other = config.warps.registers
+    return set_registers("inc", consumer), set_registers("dec", other)

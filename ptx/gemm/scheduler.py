@@ -27,22 +27,32 @@ class Tile(NamedTuple):
     expert: int
     group: int
     alone: bool  # Whether no other tile of the group reads these weights.
+    # The range of K, in bytes of a token. The scheduler leaves it empty, and the ragged axis fills it in.
+    k_start: int
+    k_end: int
+
+    @device_function
+    def k_bytes(self) -> int:
+        return int32(self.k_end - self.k_start)
 
 
 @device_function
 def _read_group(groups: Groups, group: int) -> tuple[int, int, int]:
     """A group's expert, first row and number of rows."""
-    expert, first_row, rows = int32(0), int32(0), int32(0)
+    expert = first_row = rows = int32(0)
     if group < groups.total:
         if groups.offsets != 0:
             address = groups.offsets + group * groups.offset_stride
-            start, end = load_int(address), load_int(address + groups.offset_stride)
+            start = load_int(address)
+            end = load_int(address + groups.offset_stride)
             # Offsets on the GPU cannot be checked without a wait, so bad ones must stay in bounds.
-            expert, first_row = group, smaller(larger(start, 0), groups.rows)
+            expert = group
+            first_row = smaller(larger(start, 0), groups.rows)
             rows = int32(smaller(larger(end, first_row), groups.rows) - first_row)
         elif groups.ids.address != 0:
             token = quotient(group, groups.ids.width)
-            expert, first_row = read_index(groups.ids, token, group - token * groups.ids.width), group
+            expert = read_index(groups.ids, token, group - token * groups.ids.width)
+            first_row = group
             rows = int32(expert >= 0)
         else:
             rows = groups.rows
@@ -68,7 +78,8 @@ def _locate(number: int, row_tiles: int, column_tiles: int) -> tuple[int, int]:
     if row_tiles > _SWEEP_TILES:
         height = int32(quotient(row_tiles - 1, quotient(row_tiles + _SWEEP_TILES - 1, _SWEEP_TILES)) + 1)
         above = int32(quotient(number, height * column_tiles) * height)
-        number, row_tiles = int32(number - above * column_tiles), smaller(height, row_tiles - above)
+        number = int32(number - above * column_tiles)
+        row_tiles = smaller(height, row_tiles - above)
     column = quotient(number, row_tiles)
     return int32(above + number - column * row_tiles), column
 
@@ -106,6 +117,8 @@ class Schedule(NamedTuple):
             from_lane(expert, owner),
             int32(next_group - WARP + owner),
             row_tiles == 1,
+            int32(0),
+            int32(0),
         )
         number = int32(2 * (quotient(number, block_count()) + 1) * block_count() - 1 - number)
         return Schedule(tile_rows, column_tiles, number, next_group, end_tile, expert, first_row, rows), tile

@@ -1,45 +1,59 @@
-"""A warp's sums in a tile that is not swapped, from a band of 16 tokens and a pair of panels.
+"""What a warp does with its sums in a wide tile: 16 tokens by a pair of panels."""
 
-Sum 4j + 2h + b of a thread's panel belongs to token 8h + lane // 4 of the band, and to the weights in row
-8j + 2 * (lane % 4) + b of shared memory.
-"""
+from typing import NamedTuple, Protocol
 
-from typing import Any
-
-from ptx.gemm.arguments import PerRow, Results, Tokens, Weights
+from ptx.gemm.arguments import Operands, PerRow, Results, Tokens, Weights
+from ptx.gemm.config import PANEL_SCALES, GemmConfig
+from ptx.gemm.epilogues import WideEpilogue, run_offsets
+from ptx.gemm.fragments import RUN, WideFragment, for_each_m_row, for_each_n_row, runs_by_token
+from ptx.gemm.loaders.tokens import global_scale_of
 from ptx.gemm.pipeline import Stage
-from ptx.gemm.producers import global_scale_of
 from ptx.gemm.scheduler import Tile
 from ptx.gemm.tables import read_per_row
-from ptx.gemm.tiling import TOKEN_SCALES, WEIGHT_SCALES, Tiling
 from ptx.instructions.arithmetic import add, fma, multiply
 from ptx.instructions.memory import load_shared_2_floats, load_shared_float
 from ptx.instructions.threads import lane_index
-from ptx.language import Operation, Whole, arrangement, device_function, each, int32, select
+from ptx.language import Floats, device_function, each, flatten, float32, in_groups_of, int32, select
 
-_WITHIN_RUN = tuple(range(8))
-_by_column_of_sum = arrangement([2 * (index >> 2) + (index & 1) for index in range(16)])
+PanelPair = tuple[WideFragment, WideFragment]
 
-
-def runs_of(tiling: Tiling) -> tuple[int, ...]:
-    """The first column of each of a quad's runs in a panel."""
-    return tuple(range(0, tiling.panel_columns, 32))
-
-
-def _by_token_of_sum(sums: int) -> Operation:
-    return arrangement([index >> 1 & 1 for index in range(sums)])
+_LOWER_ROW = 8  # A thread's second token is so many after its first.
+_WITHIN_RUN = tuple(range(RUN))
+_by_run = in_groups_of(2 * RUN)
+_for_each_token_of_run = for_each_m_row(2 * RUN)
 
 
-def scale_reader(tiling: Tiling) -> Operation:
-    """`first, second = read(stage, thread's first row, pair)`: the product of the two float scales, for each sum."""
-    by_token_of_sum = _by_token_of_sum(tiling.panel_columns // 2)
+class ReadScales(Protocol):
+    def __call__(self, stage: Stage, row: int, pair: int) -> PanelPair:
+        """The product of the two float scales, for each sum. `row` is the thread's first."""
+
+
+class Finish(Protocol):
+    def __call__(self, sums: PanelPair, row: int, pair: int, tile: Tile, operands: Operands, results: Results) -> None:
+        """Applies global scales and biases, and calls the epilogue for each of the thread's two rows."""
+
+
+class _TokenFactors(NamedTuple):
+    values: tuple[float, float]
+
+
+@device_function
+def promote(sums: WideFragment, partial: Floats, scales: WideFragment) -> WideFragment:
+    return WideFragment(each(fma, partial, scales.values, sums.values))
+
+
+def scale_reader(config: GemmConfig) -> ReadScales:
+    for_each_token = for_each_m_row(config.panel_columns // 2)
 
     @device_function
-    def read(stage: Stage, row: int, pair: int) -> tuple[Any, Any]:
-        address = stage.side() + TOKEN_SCALES + 4 * row
-        scales = load_shared_float(address), load_shared_float(address + 4 * 8)
-        first, second = load_shared_2_floats(stage.side() + WEIGHT_SCALES + 8 * pair)
-        return by_token_of_sum(each(multiply, scales, first)), by_token_of_sum(each(multiply, scales, second))
+    def read(stage: Stage, row: int, pair: int) -> PanelPair:
+        address = stage.metadata() + config.shared.token_scales + 4 * row
+        token_scales = load_shared_float(address), load_shared_float(address + 4 * _LOWER_ROW)
+        first, second = load_shared_2_floats(stage.metadata() + PANEL_SCALES + 8 * pair)
+        return (
+            WideFragment(for_each_token(each(multiply, token_scales, first))),
+            WideFragment(for_each_token(each(multiply, token_scales, second))),
+        )
 
     return read
 
@@ -49,61 +63,45 @@ def _read_bias(offset: int, column: int, biases: PerRow, expert: int, columns: i
     return read_per_row(column + offset, biases, expert, columns, -0.0)
 
 
-def _adjuster(tiling: Tiling) -> Operation:
-    """`sums = adjust(a panel's sums, 0 or 1, pair, row, tile, weights, tokens)` applies global scales and biases."""
-    panel_columns, runs, scales_tokens = tiling.panel_columns, runs_of(tiling), tiling.scales_tokens
-    by_run = arrangement([list(range(first, first + 16)) for first in range(0, panel_columns // 2, 16)])
-    in_order, by_token_of_sum = arrangement(list(range(panel_columns // 2))), _by_token_of_sum(16)
+def finisher(config: GemmConfig, epilogue: WideEpilogue) -> Finish:
+    offsets = run_offsets(config)
+    scales_tokens = config.spec.token_global_scales
 
     @device_function
     def adjust_run(
-        sums: Any, offset: int, column: int, factors: Whole, table: PerRow, expert: int, columns: int
-    ) -> Any:
+        sums: Floats, offset: int, column: int, factors: _TokenFactors, table: PerRow, expert: int, columns: int
+    ) -> Floats:
         if column + offset >= columns:  # The branch also keeps the loads of all runs from needing registers at once.
             return sums
-        biases = _by_column_of_sum(each(_read_bias, _WITHIN_RUN, column + offset, table, expert, columns))
+        biases = for_each_n_row(each(_read_bias, _WITHIN_RUN, column + offset, table, expert, columns))
         if scales_tokens:
-            return each(fma, sums, by_token_of_sum(factors.items), biases)
+            return each(fma, sums, _for_each_token_of_run(factors.values), biases)
         return each(add, sums, biases)
 
     @device_function
-    def adjust(sums: Any, panel: int, pair: int, row: int, tile: Tile, weights: Weights, tokens: Tokens) -> Any:
+    def adjust(
+        sums: WideFragment, panel: int, pair: int, row: int, tile: Tile, weights: Weights, tokens: Tokens
+    ) -> WideFragment:
         panel += 2 * pair
         matrix = select(panel & weights.gated, weights.second, weights.first)
-        column = int32((panel >> weights.gated) * panel_columns + 8 * (lane_index() & 3))
+        column = int32((panel >> weights.gated) * config.panel_columns + RUN * (lane_index() & 3))
         if scales_tokens:
-            token_factors = each(global_scale_of, (row, int32(row + 8)), tile, tokens)
-            factors = Whole(each(multiply, token_factors, read_per_row(0, matrix.global_scales, tile.expert, 1, 1.0)))
+            token_scales = each(global_scale_of, (row, int32(row + _LOWER_ROW)), tile, tokens)
+            matrix_scale = read_per_row(0, matrix.global_scales, tile.expert, 1, 1.0)
+            factors = _TokenFactors(each(multiply, token_scales, matrix_scale))
         else:
-            factors = Whole(0)
-        adjusted = each(adjust_run, by_run(sums), runs, column, factors, matrix.biases, tile.expert, weights.columns)
-        return in_order(adjusted)
-
-    return adjust
-
-
-def finisher(tiling: Tiling, epilogue: Operation) -> Operation:
-    """`finish((first, second), thread's first row, pair, tile, weights, tokens, results)`; pairs count across tiles.
-
-    It calls `epilogue(sums, row, live, pair, weights, results)` for each of a thread's two rows, from all lanes.
-    `sums[panel][run][i]` belongs to column `32 * run + 8 * (lane % 4) + i` of the panel.
-    """
-    adjust, scales_tokens, count = _adjuster(tiling), tiling.scales_tokens, tiling.panel_columns // 2
-
-    def run_at(first: int) -> list[int]:
-        return [first + 4 * (column >> 1) + (column & 1) for column in _WITHIN_RUN]
-
-    panels = [range(first, first + count, 16) for first in (0, count)]
-    as_runs = arrangement([[[run_at(first + 2 * row) for first in panel] for panel in panels] for row in range(2)])
+            factors = _TokenFactors((float32(1), float32(1)))
+        runs = _by_run(sums.values)
+        runs = each(adjust_run, runs, offsets, column, factors, matrix.biases, tile.expert, weights.columns)
+        return WideFragment(flatten(runs))
 
     @device_function
-    def finish(sums: Any, row: int, pair: int, tile: Tile, weights: Weights, tokens: Tokens, results: Results) -> None:
+    def finish(sums: PanelPair, row: int, pair: int, tile: Tile, operands: Operands, results: Results) -> None:
+        weights = operands.weights
         if scales_tokens or weights.first.biases.address | weights.second.biases.address:
-            sums = each(adjust, sums, (0, 1), pair, row, tile, weights, tokens)
-        rows, live = (
-            (int32(tile.first_row + row), int32(tile.first_row + row + 8)),
-            (row < tile.rows, row + 8 < tile.rows),
-        )
-        each(epilogue, as_runs(sums), rows, live, pair, weights, results)
+            sums = each(adjust, sums, (0, 1), pair, row, tile, weights, operands.tokens)
+        rows = int32(tile.first_row + row), int32(tile.first_row + row + _LOWER_ROW)
+        live = row < tile.rows, row + _LOWER_ROW < tile.rows
+        each(epilogue, runs_by_token(sums[0].values), runs_by_token(sums[1].values), rows, live, pair, weights, results)
 
     return finish

@@ -1,10 +1,9 @@
-"""sm_120's matrix product of one warp, 16 rows by 8 columns, on fragments in registers."""
+"""`mma.sync`: the matrix product of one warp, 16 rows by 8 columns, on fragments in registers."""
 
 from functools import cache
-from typing import Any
 
-from ptx.blackwell.product import STEPS, Product
-from ptx.language import Operation, b32, device_function, each, f32, instruction, int32, registers
+from ptx.instructions.operand_types import OperandTypes, ptx_type
+from ptx.language import Operation, Words, b32, device_function, each, f32, instruction, int32, registers
 
 COLUMNS = 8
 
@@ -20,7 +19,7 @@ def _centred(word: int) -> int:
 
 
 @device_function
-def _load_padded_fp4(address: int) -> Any:
+def _load_padded_fp4(address: int) -> Words:
     return each(_centred, _load_nibbles(address))
 
 
@@ -30,16 +29,16 @@ def fragment_loader(padded_fp4: bool) -> Operation:
 
 
 @cache
-def step(product: Product, swapped: bool) -> Operation:
-    """One instruction, `sums = step(sums, a, b, a_scales, b_scales)`. Tokens are A unless `swapped`.
+def step(types: OperandTypes) -> Operation:
+    """One instruction, `sums = step(sums, a, b, a_scales, b_scales)`.
 
     Scales start in the low byte. Lane 4q gives those of A's row q and of B's, and lane 4q + 1 those of A's row q + 8.
     """
-    a, b = (product.weights, product.tokens) if swapped else (product.tokens, product.weights)
-    opcode, types = f"mma.sync.aligned.m16n8k{product.row_depth // len(STEPS)}.row.col", f"f32.{a}.{b}.f32"
-    text = f"{opcode}.{types} $0, $1, $2, $0;"
-    if product.block_scaled:
-        kind = "mxf4nvf4" if product.kind == "mxf4" else product.kind  # The same instruction, as Triton spells it.
-        scaling = f"kind::{kind}.block_scale.scale_vec::{product.step_scales}X"
-        text = f"{opcode}.{scaling}.{types}.{product.scale} $0, $1, $2, $0, $3, {{0, 0}}, $4, {{0, 0}};"
+    opcode = f"mma.sync.aligned.m16n8k{types.depth}.row.col"
+    elements = f"f32.{ptx_type(types.a)}.{ptx_type(types.b)}.f32"
+    text = f"{opcode}.{elements} $0, $1, $2, $0;"
+    if types.scale:
+        kind = "mxf4nvf4" if types.dense_fp4 else types.kind  # The same instruction as mxf4, as Triton spells it.
+        scaling = f"kind::{kind}.block_scale.scale_vec::{types.step_scales}X"
+        text = f"{opcode}.{scaling}.{elements}.u{types.scale} $0, $1, $2, $0, $3, {{0, 0}}, $4, {{0, 0}};"
     return instruction(text, registers(f32, 4), registers(b32, 4), registers(b32, 2), b32, b32, in_place=True)

@@ -1,9 +1,8 @@
 """Conversions to FP4 and from FP8."""
 
-from typing import Any
-
 from ptx.instructions.arithmetic import absolute, add, e4m3_to_fp16_pair, larger, minimum_number, unpack_fp16
 from ptx.language import (
+    Floats,
     Operation,
     b32,
     bits_of,
@@ -14,6 +13,7 @@ from ptx.language import (
     instruction,
     int32,
 )
+from ptx.targets import target_named
 
 _ONE, _EXPONENT, _LARGEST_FP4 = 0x3F800000, 0x7F800000, 6.0
 _SHIFTS = tuple(range(0, 32, 4))
@@ -34,7 +34,7 @@ def unpack_e4m3(code: int) -> float:
 
 
 @device_function
-def _pack_e2m1_at_once(values: Any) -> int:
+def _pack_e2m1_at_once(values: Floats) -> int:
     return _convert_to_e2m1(*values)
 
 
@@ -49,10 +49,10 @@ def _insert_e2m1(word: int, value: float, shift: int) -> int:
 
 
 @device_function
-def _pack_e2m1_one_by_one(values: Any) -> int:
+def _pack_e2m1_one_by_one(values: Floats) -> int:
     return fold(_insert_e2m1, int32(0), values, _SHIFTS)
 
 
 def e2m1_packer(arch: str) -> Operation:
     """`word = pack(eight floats)`, lowest first. Values saturate, and the NaN that arithmetic makes becomes 6."""
-    return _pack_e2m1_one_by_one if arch == "sm_90" else _pack_e2m1_at_once
+    return _pack_e2m1_at_once if target_named(arch).converts_fp4 else _pack_e2m1_one_by_one

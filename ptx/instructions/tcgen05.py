@@ -6,18 +6,21 @@ rows are 128 swizzled bytes of K.
 
 from functools import cache
 
-from ptx.blackwell.product import Product
-from ptx.gemm.tiling import SLICE_BYTES
+from ptx.instructions.operand_types import SWIZZLE_BYTES, OperandTypes
 from ptx.language import Operation, b32, b64, device_function, f32, instruction, int32, pred, registers
 
-_TYPE_CODES = {"f16": 0, "bf16": 1, "e4m3": 0, "e2m1": 5}
-_DENSE_FP4_CODE, _FLOAT32_SUMS = 1, 1 << 4
-_A_SCALE_BYTE, _B_SCALE_BYTE = 29, 4  # Where an instruction descriptor says which byte of a word of scales comes first.
+_TYPE_CODES = {"fp16": 0, "bf16": 1, "e4m3": 0, "e2m1": 5}
+_DENSE_FP4_CODE = 1
+_FLOAT32_SUMS = 1 << 4
+# Where an instruction descriptor says which byte of a word of scales comes first.
+_A_SCALE_BYTE = 29
+_B_SCALE_BYTE = 4
 
 # A shared-memory descriptor counts in 16 bytes. Its high word has the distance between groups of eight rows, a
 # version and the swizzle.
 _VERSION = 1 << 14
-_TILE_WORD, _SCALES_WORD = 8 * SLICE_BYTES >> 4 | _VERSION | 1 << 30, 8 * 16 >> 4 | _VERSION
+_TILE_WORD = 8 * SWIZZLE_BYTES >> 4 | _VERSION | 1 << 30
+_SCALES_WORD = 8 * 16 >> 4 | _VERSION
 _join_words = instruction("mov.b64 $0, {$1, $2};", b64, b32, b32, pure=True)
 
 # These three are for a whole warp. `allocate(shared, columns)` leaves the address in shared memory.
@@ -58,22 +61,22 @@ def load_fragment(columns: int) -> Operation:
     return instruction(text, registers(f32, columns // 2), b32)
 
 
-def _instruction_descriptor(product: Product, m: int, n: int, swapped: bool) -> int:
-    types = (product.weights, product.tokens) if swapped else (product.tokens, product.weights)
-    a, b = (_DENSE_FP4_CODE if product.tokens == "e2m1" else _TYPE_CODES[name] for name in types)
+def _instruction_descriptor(types: OperandTypes, m: int, n: int) -> int:
+    a, b = (_DENSE_FP4_CODE if types.dense_fp4 else _TYPE_CODES[name] for name in (types.a, types.b))
     shape_and_types = a << 7 | b << 10 | n >> 3 << 17 | m >> 4 << 24
-    return shape_and_types | ((product.scale == "ue8m0") << 23 if product.block_scaled else _FLOAT32_SUMS)
+    return shape_and_types | ((types.scale == "e8m0") << 23 if types.scale else _FLOAT32_SUMS)
 
 
 @cache
-def step(product: Product, m: int, n: int, swapped: bool) -> Operation:
-    """One instruction, `step(sums, a, b, a_scales, b_scales, scale_byte, accumulate)`. Tokens are A unless `swapped`.
+def step(types: OperandTypes, m: int, n: int) -> Operation:
+    """One instruction, `step(sums, a, b, a_scales, b_scales, scale_byte, accumulate)`.
 
     Sums and scales are addresses in tensor memory, and a product without block scales ignores the latter.
     """
-    opcode = f"tcgen05.mma.cta_group::1.kind::{product.kind}"
-    bits, block_scaled = _instruction_descriptor(product, m, n, swapped), product.block_scaled
-    scaling = f".block_scale.scale_vec::{product.step_scales}X [$0], $1, $2, $3, [$4], [$5], $6;"
+    opcode = f"tcgen05.mma.cta_group::1.kind::{types.kind}"
+    bits = _instruction_descriptor(types, m, n)
+    block_scaled = types.scale is not None
+    scaling = f".block_scale.scale_vec::{types.step_scales}X [$0], $1, $2, $3, [$4], [$5], $6;"
     text = opcode + (scaling if block_scaled else " [$0], $1, $2, $3, $6;")
     start = instruction(text, None, b32, b64, b64, b32, b32, b32, pred)
 

@@ -12,18 +12,13 @@ read_once = instruction("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", 
 read_again = instruction("createpolicy.fractional.L2::evict_unchanged.b64 $0, 1.0;", b64, pure=True)
 
 
-def _target_space(arch: str) -> str:
-    """sm_120 takes padded FP4 only under the block's own name."""
-    return "shared::cta" if arch == "sm_120" else "shared::cluster"
-
-
-def box_loader(rank: int, arch: str) -> Operation:
+def box_loader(rank: int, destination: str) -> Operation:
     """`load(shared, tensor_map, coordinates, barrier, policy)`, with the coordinates innermost first."""
-    opcode = f"cp.async.bulk.tensor.{rank}d.{_target_space(arch)}.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    opcode = f"cp.async.bulk.tensor.{rank}d.{destination}.global.mbarrier::complete_tx::bytes.L2::cache_hint"
     return instruction(f"{opcode} [$0], [$1, $2], [$3], $4;", None, b32, b64, registers(b32, rank), b32, b64)
 
 
-def byte_loader(arch: str) -> Operation:
+def byte_loader(destination: str) -> Operation:
     """`load(shared, global, bytes, barrier)`, all in multiples of 16."""
-    opcode = f"cp.async.bulk.{_target_space(arch)}.global.mbarrier::complete_tx::bytes"
+    opcode = f"cp.async.bulk.{destination}.global.mbarrier::complete_tx::bytes"
     return instruction(f"{opcode} [$0], [$1], $2, [$3];", None, b32, b64, b32, b32)

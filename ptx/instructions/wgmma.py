@@ -1,20 +1,24 @@
-"""Hopper's warpgroup matrix product, on tiles whose rows are 128 swizzled bytes of K."""
+"""Hopper's warpgroup matrix product, on tiles whose rows are 128 swizzled bytes.
+
+The rows of a K-major tile run along K. An MN-major tile, which only 16-bit types can have, is a series of squares: each
+has a row for each of 64 places in K, and 64 of M or N in a row.
+"""
 
 from functools import cache
-from typing import Any
 
-from ptx.language import Operation, b32, b64, device_function, f32, fold, instruction, registers
+from ptx.instructions.operand_types import STEP_BYTES, SWIZZLE_BYTES, OperandTypes, ptx_type
+from ptx.language import Floats, Operation, b32, b64, device_function, f32, fold, instruction, registers
 
 ROWS = 64
-ROW_BYTES = 128
-STEP_BYTES = 32  # Of K, in one instruction.
+SQUARE_SIDE = SWIZZLE_BYTES // 2
+SQUARE_BYTES = SQUARE_SIDE * SWIZZLE_BYTES
 
-_ELEMENTS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "bfloat16": "bf16", "float16": "f16"}
-_LATER_STEPS = tuple(range(STEP_BYTES, ROW_BYTES, STEP_BYTES))
+_LATER_STEPS = tuple(range(STEP_BYTES, SWIZZLE_BYTES, STEP_BYTES))
 
 # A descriptor's fields count in 16 bytes. Its high word has the distance between groups of eight rows and the swizzle.
 _UNUSED_LEADING_OFFSET = 1 << 16
-_HIGH_WORD = 8 * ROW_BYTES >> 4 | 1 << 30
+_NEXT_SQUARE = SQUARE_BYTES >> 4 << 16
+_HIGH_WORD = 8 * SWIZZLE_BYTES >> 4 | 1 << 30
 _join_words = instruction("mov.b64 $0, {$1, $2};", b64, b32, b32, pure=True)
 
 fence = instruction("wgmma.fence.sync.aligned;")
@@ -27,18 +31,28 @@ def descriptor(tile: int, byte: int) -> int:
     return _join_words((tile >> 4) + (byte >> 4) + _UNUSED_LEADING_OFFSET, _HIGH_WORD)
 
 
-def step(dtype: str, columns: int, *, accumulate: bool, a_in_registers: bool = False) -> Operation:
+@device_function
+def _mn_major_descriptor(tile: int, byte: int) -> int:
+    return _join_words((tile >> 4) + (byte * SQUARE_SIDE >> 4) + _NEXT_SQUARE, _HIGH_WORD)
+
+
+def step(
+    types: OperandTypes,
+    columns: int,
+    *,
+    accumulate: bool,
+    a_in_registers: bool = False,
+    mn_major: tuple[bool, bool] = (False, False),
+) -> Operation:
     """One instruction, `sums = step(sums, a, b)`, which adds to the sums or replaces them.
 
     A thread holds `columns // 2` sums. Replaced ones are passed too, or the assembler keeps their registers for good.
     """
-    element = _ELEMENTS[dtype]
-    depth, transposes = (32, "") if element.startswith("e") else (16, ", 0" if a_in_registers else ", 0, 0")
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element}"
+    transposes = "".join(f", {int(each)}" for each in mn_major[a_in_registers:]) if types.kind == "f16" else ""
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{types.depth}.f32.{ptx_type(types.a)}.{ptx_type(types.b)}"
     text = f"{opcode} $0, $1, $2, {int(accumulate)}, 1, 1{transposes};"
-    return instruction(
-        text, registers(f32, columns // 2), registers(b32, 4) if a_in_registers else b64, b64, in_place=True
-    )
+    a = registers(b32, 4) if a_in_registers else b64
+    return instruction(text, registers(f32, columns // 2), a, b64, in_place=True)
 
 
 @cache
@@ -48,18 +62,21 @@ def wait(columns: int, pending: int = 0) -> Operation:
 
 
 @cache
-def product(dtype: str, columns: int, *, accumulate: bool) -> Operation:
+def product(types: OperandTypes, columns: int, *, accumulate: bool, mn_major: tuple[bool, bool]) -> Operation:
     """`sums = product(sums, a, b)` starts and commits the product of the tiles at two shared addresses."""
-    first, later = step(dtype, columns, accumulate=accumulate), step(dtype, columns, accumulate=True)
+    first = step(types, columns, accumulate=accumulate, mn_major=mn_major)
+    later = step(types, columns, accumulate=True, mn_major=mn_major)
+    describe_a, describe_b = (_mn_major_descriptor if each else descriptor for each in mn_major)
 
     @device_function
-    def advance(sums: Any, byte: int, a: int, b: int) -> Any:
-        return later(sums, descriptor(a, byte), descriptor(b, byte))
+    def advance(sums: Floats, byte: int, a: int, b: int) -> Floats:
+        return later(sums, describe_a(a, byte), describe_b(b, byte))
 
     @device_function
-    def start(sums: Any, a: int, b: int) -> Any:
+    def start(sums: Floats, a: int, b: int) -> Floats:
         fence()
-        sums = fold(advance, first(sums, descriptor(a, 0), descriptor(b, 0)), _LATER_STEPS, a, b)
+        sums = first(sums, describe_a(a, 0), describe_b(b, 0))
+        sums = fold(advance, sums, _LATER_STEPS, a, b)
         commit()
         return sums
 

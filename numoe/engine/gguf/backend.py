@@ -11,12 +11,13 @@ from numoe.arrays.tensor import FLOAT32, Encoded, Memory, Tensor
 from numoe.engine import forward
 from numoe.engine.gguf.forward import Repacked, check_tactic, gemv_weights, run_experts
 from numoe.engine.kernel_backend import KernelBackend
-from numoe.engine.protocol import GGUF_TACTICS, ExpertWeights, Router
+from numoe.engine.protocol import ExpertWeights, Router
 from numoe.ops.arguments import check_rows, sorted_groups
 from numoe.ops.clear_ungrouped import clear_ungrouped
 from numoe.ops.fma import by_list
 from numoe.ops.fma.layout import repack
 from numoe.ops.program import Program
+from numoe.tactics.table import FMA_TACTICS
 
 _FLOATS = Format("fp32")
 
@@ -103,7 +104,7 @@ class GgufBackend(KernelBackend):
     ) -> None:
         if not experts.gate.format.gguf:
             return super()._write_each_tactic(program, x, experts, ids, weights, recipe)
-        for tactic in GGUF_TACTICS:
+        for tactic in FMA_TACTICS:
             run_experts(program, x, experts, ids, weights, tactic, x)
 
 

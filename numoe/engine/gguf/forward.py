@@ -4,7 +4,7 @@ import math
 
 from emulate.checks import one_of
 from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor
-from numoe.engine.protocol import GGUF_TACTICS, REQUEST_LISTS, ExpertWeights
+from numoe.engine.protocol import ExpertWeights
 from numoe.ops.arguments import NO_INDICES, indices_of, sorted_groups, whole_groups
 from numoe.ops.fma import by_list, by_token
 from numoe.ops.fma.arguments import GemvWeights
@@ -13,6 +13,7 @@ from numoe.ops.router_fma import logits_by_fma
 from numoe.ops.scatter import scatter
 from numoe.ops.slots import NO_SHARED_OUTPUT, SharedOutput
 from numoe.ops.sort import sort
+from numoe.tactics.table import FMA_TACTICS, REQUEST_LISTS
 from ptx.gemm.arguments import Groups, Indices
 
 
@@ -34,7 +35,7 @@ def _matrices(experts: ExpertWeights) -> list[GemvWeights]:
 
 def check_tactic(forced: str | None) -> None:
     if forced is not None:
-        one_of("tactic, for GGUF types,", forced, GGUF_TACTICS)
+        one_of("tactic, for GGUF types,", forced, FMA_TACTICS)
 
 
 def run_experts(

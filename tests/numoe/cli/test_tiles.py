@@ -36,9 +36,9 @@ def test_which_nvfp4_tiles_fit_on_sm_120(report):
     ("arch", "format", "stage_bytes"),
     [
         ("sm_90", "bf16", 192 * 256),
-        ("sm_90", "fp8_block", 192 * 128 + 4 * 64 + 4),
-        ("sm_90", "mxfp4", 64 * 256 + 128 * (64 + 4)),  # Packed weights, and bf16 tokens.
-        ("sm_100", "mxfp4", 192 * (128 + 4)),  # Against FP8 tokens a weight takes a byte.
+        ("sm_90", "fp8_block", 192 * 128 + 4 * 64),  # The weights' float scales are among the 64 bytes.
+        ("sm_90", "mxfp4", 64 * 256 + 128 * (64 + 4 * 4)),  # Packed weights with a word for each scale; bf16 tokens.
+        ("sm_100", "mxfp4", 192 * 128 + 2 * 128 * 4 + 64),  # A byte for a weight; aligned atoms of 128 rows' scales.
     ],
 )
 def test_a_stage_holds_each_operand_in_its_format(report, arch, format, stage_bytes):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import numoe
 from emulate.accumulators import ARCHITECTURES, GGUF_ONLY_ARCHITECTURES
 from emulate.formats.ggml import TYPE_NAMES
-from numoe.engine.protocol import GGUF_TACTICS, PER_TOKEN, REQUEST_LISTS
 from numoe.selftest.gguf import MIXES, GgufExperts, GgufLayer, experts_trial, gguf_trials, layer_trial, random_weights
+from numoe.tactics.table import FMA_TACTICS, PER_TOKEN, REQUEST_LISTS
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
@@ -23,7 +23,7 @@ from tests.numoe.kernels.test_compiled import complaints, kernels_of, violations
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 in_ci = pytest.mark.parametrize("where", ["interpret", ON_GPU])
 outside_ci = pytest.mark.parametrize("where", [pytest.param("interpret", marks=pytest.mark.slow), ON_GPU])
-each_tactic = pytest.mark.parametrize("tactic", GGUF_TACTICS)
+each_tactic = pytest.mark.parametrize("tactic", FMA_TACTICS)
 
 
 def check(trial, where, arch="sm_90"):
@@ -124,7 +124,7 @@ def test_weights_past_two_gibibytes():
     many = numoe.Experts(*[numoe.Quantized(data, None, "gguf_f32")] * 3)
     x, weights = synthetic_tokens(2, 1024), np.ones((2, 1), np.float32)
     expected = numoe.fused_experts(x, numoe.Experts(one, one, one), np.int32([[0], [0]]), weights, backend="emulate")
-    for tactic in GGUF_TACTICS:
+    for tactic in FMA_TACTICS:
         y = numoe.fused_experts(x, many, np.int32([[519], [519]]), weights, backend="cuda", tactic=tactic)
         assert_same_bits(y, expected)
 
@@ -178,13 +178,13 @@ def test_ampere_assembles_a_kernel_that_prefetches_and_starts_early_on_hopper():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", TYPE_NAMES)
 def test_no_type_spills(name, arch):
-    assert_sound([experts_trial((name,) * 3, tactic, large=False) for tactic in GGUF_TACTICS], arch)
+    assert_sound([experts_trial((name,) * 3, tactic, large=False) for tactic in FMA_TACTICS], arch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES + GGUF_ONLY_ARCHITECTURES)
 def test_every_architecture_assembles_and_has_the_same_bits(arch):
-    trials = [replace(layer_trial(tactic, large=False), shared_types=None) for tactic in GGUF_TACTICS]
+    trials = [replace(layer_trial(tactic, large=False), shared_types=None) for tactic in FMA_TACTICS]
     assert_sound(trials, arch)
     for trial in trials:
         assert_same_bits(trial.run("interpret", arch)["y"], trial.run("emulate", "sm_90")["y"])

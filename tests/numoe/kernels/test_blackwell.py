@@ -28,10 +28,9 @@ pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 import ptx
 from numoe.engine import devices
-from numoe.ops import catalog
-from numoe.tactics.tactic import blackwell_tactics, tactics_for
-from ptx.blackwell.product import MXFP4_BY_MXFP4, PRODUCTS
-from ptx.device import SHARED_BYTES
+from numoe.ops.gemm import swiglu_kernels
+from numoe.tactics import table
+from ptx.gemm.tcgen05.config import TensorMemoryLayout
 from ptx.runtime.assembler import assemble_with_log
 from ptx.runtime.cuda import Gpu
 from tests.numoe.kernels.test_compiled import complaints, violations
@@ -55,7 +54,7 @@ def each_tactic_of(*formats):
     return pytest.mark.parametrize(("arch", "format", "tactic"), cases)
 
 
-each_pair = each_tactic_of(*PRODUCTS)
+each_pair = each_tactic_of(*table.presets_with_kernels("sm_100"))
 each_arch = pytest.mark.parametrize("arch", ARCHS)
 # What the kernels use and Triton 3.6.0's PTX does not. docs/blackwell.md gives a second source for each.
 BEYOND_TRITON = frozenset(Path(__file__).with_name("beyond_triton.txt").read_text(encoding="utf-8").splitlines())
@@ -78,7 +77,8 @@ def forms_of(trial, arch):
 
 def test_ci_takes_each_format_and_tactic():
     formats, tactics = map(set, zip(*(pair for pairs in IN_CI.values() for pair in pairs.items()), strict=True))
-    assert formats == set(PRODUCTS) and tactics == {name for arch in ARCHS for name in numoe.tactics.names(arch)}
+    assert formats == set(table.presets_with_kernels("sm_100"))
+    assert tactics == {name for arch in ARCHS for name in numoe.tactics.names(arch)}
 
 
 @each_pair
@@ -207,45 +207,44 @@ def test_one_set_of_experts_serves_each_architecture():
 
 @each_arch
 def test_every_tile_fits(arch):
-    for product in (*PRODUCTS.values(), MXFP4_BY_MXFP4):
-        for _, tiling, _ in blackwell_tactics(arch, product).values():
-            assert 2 <= tiling.stages <= 32 and tiling.threads * tiling.resident <= 1536
-            assert tiling.resident * (tiling.shared_bytes + 1024) <= SHARED_BYTES[arch] + 1024
+    for kernels in table.entries(arch):
+        for _, config, _ in kernels.tactics.values():
+            blocks = config.shape.blocks_per_sm
+            assert 2 <= config.shape.stages <= 32 and config.warps.threads * blocks <= 1536
+            assert blocks * (config.shared.total_bytes + 1024) <= config.target.shared_bytes + 1024
             if arch == "sm_100":
-                assert 32 <= tiling.tensor_memory_columns <= 512 // tiling.resident
-                assert tiling.accumulators > tiling.panels
+                memory = TensorMemoryLayout.of(config.spec, config.shape)
+                assert 32 <= memory.columns <= 512 // blocks and memory.accumulators > config.panels
 
 
-def intended_instructions(arch, product):
-    loads = [r"UTMALDG\.[35]D", r"LDGSTS\.E\.BYPASS\.128", *["UBLKCP"] * product.block_scaled]
-    letter = "H" if product.kind == "f16" else "Q" if product.tokens == "e4m3" else "O"
+def intended_instructions(arch, spec):
+    loads = [r"UTMALDG\.[35]D", r"LDGSTS\.E\.BYPASS\.128", *["UBLKCP"] * spec.block_scaled]
+    letter = "H" if spec.token_bits == 16 else "Q" if spec.tokens == "e4m3" else "O"
     if arch == "sm_100":
-        return [*loads, f"UTC{letter}MMA", "LDTM", "UTCBAR", *["UTCCP"] * product.block_scaled]
-    return [*loads, rf"\b{letter}MMA" + r"\.SF" * product.block_scaled, "LDSM"]
+        return [*loads, f"UTC{letter}MMA", "LDTM", "UTCBAR", *["UTCCP"] * spec.block_scaled]
+    return [*loads, rf"\b{letter}MMA" + r"\.SF" * spec.block_scaled, "LDSM"]
 
 
-def assert_machine_code_is_sound(gemms, arch, product, tmp_path):
+def assert_machine_code_is_sound(kernels, tactic, tmp_path):
     if (triton := find_spec("triton")) is None:
         pytest.skip("needs Triton's nvdisasm")
     disassembler = Path(triton.origin).parent / "backends" / "nvidia" / "bin" / "nvdisasm"
-    for kernel in gemms:
+    arch = kernels.arch
+    for kernel in swiglu_kernels(kernels, tactic):
         assert violations(kernel.ptx) == [] and complaints(assemble_with_log(kernel.ptx, arch)[1]) == []
         (tmp_path / "kernel.cubin").write_bytes(kernel.cubin)
         text = subprocess.run([disassembler, "-c", tmp_path / "kernel.cubin"], capture_output=True, check=True).stdout
-        assert [name for name in intended_instructions(arch, product) if not re.search(name.encode(), text)] == []
+        assert [name for name in intended_instructions(arch, kernels.spec) if not re.search(name.encode(), text)] == []
 
 
 @each_pair
 def test_the_machine_code_has_the_intended_instructions_and_no_spill(arch, format, tactic, tmp_path):
-    gemms = catalog.gemms_of(arch, format, tactics_for(arch, format)[tactic].tiling)
-    assert_machine_code_is_sound(gemms, arch, PRODUCTS[format], tmp_path)
+    assert_machine_code_is_sound(table.gemm_kernels(arch, format), tactic, tmp_path)
 
 
 @each_tactic_of("mxfp4")
 def test_the_machine_code_for_mxfp4_activations_likewise(arch, format, tactic, tmp_path):
-    tiling = blackwell_tactics(arch, MXFP4_BY_MXFP4)[tactic].tiling
-    gemms = catalog.gemms_of(arch, format, tiling, numoe.Recipe(activations="mxfp4"))
-    assert_machine_code_is_sound(gemms, arch, MXFP4_BY_MXFP4, tmp_path)
+    assert_machine_code_is_sound(table.gemm_kernels(arch, format, numoe.Recipe(activations="mxfp4")), tactic, tmp_path)
 
 
 @pytest.mark.parametrize(("arch", "instruction"), [(a, i) for a in ARCHS for i in INSTRUCTIONS[a]], ids=str)

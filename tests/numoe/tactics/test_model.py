@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from emulate.architectures import ARCHITECTURES_WITH_RECIPES
 from numoe import Format, tactics
 from numoe.bench.cases import BenchCase, Shape, draw_ids, rows_per_expert
 from numoe.tactics import model
-from numoe.tactics.hardware import HARDWARE
-from numoe.tactics.tactic import tactics_for
+from numoe.tactics.hardware import typical_hardware
+from numoe.tactics.table import gemm_kernels
 
-H100, TACTICS = HARDWARE["sm_90"], tactics_for("sm_90", "fp8_block")
+FP8, BF16 = gemm_kernels("sm_90", "fp8_block"), gemm_kernels("sm_90", "bf16")
+H100, TACTICS = typical_hardware("sm_90"), FP8.tactics
 
 
 @pytest.fixture(scope="module", params=["h100.jsonl", "h100_unseen.jsonl"])
@@ -49,20 +51,25 @@ def test_further_tiles_are_those_of_a_poisson_count(mean, tile_rows):
 
 @pytest.mark.parametrize(("tokens", "global_experts"), [(1, 512), (40, 512), (1000, 512), (1000, 2048)])
 def test_the_expected_load_is_that_of_drawn_routing(tokens, global_experts):
+<<<<<<< HEAD
     rows = rows_per_expert(draw_ids(BenchCase(Shape("", 512, global_experts, 8, 32, 32), tokens)), 512)
     problem = model.Problem.of_experts("bf16", 512, 32, 32, 8 * tokens, top_k=8)
+=======
+    rows = rows_per_expert(draw_ids(Case(Shape("", 512, global_experts, 8, 32, 32), tokens)), 512)
+    problem = model.Problem.of_experts(BF16, 512, 32, 32, 8 * tokens, top_k=8)
+>>>>>>> 1acaf43 (Describe a GEMM as data, and choose its loader and mainloop apart)
     load = model.expected_load(problem, 512 / global_experts)
     drawn = rows.sum(), np.count_nonzero(rows), np.ceil(rows / 16).sum()
     assert (load.rows, load.active_experts, load.row_tiles(16)) == pytest.approx(drawn, rel=0.04)
 
 
 def test_a_lone_expert_has_exactly_its_rows():
-    load = model.expected_load(model.Problem.of_experts("bf16", 1, 32, 32, 128))
+    load = model.expected_load(model.Problem.of_experts(BF16, 1, 32, 32, 128))
     assert (load.active_experts, load.row_tiles(128), load.row_tiles(48)) == (1, 1, 3)
 
 
 def test_waves_count_the_logical_columns_in_each_tactics_own_tiles():
-    problem = model.Problem.of_experts("fp8_block", 1, 1024, 384, 100)
+    problem = model.Problem.of_experts(FP8, 1, 1024, 384, 100)
     wide, narrow = (
         model.estimate(H100, problem, TACTICS[n], model.expected_load(problem)) for n in ("wide", "narrow32")
     )
@@ -72,31 +79,31 @@ def test_waves_count_the_logical_columns_in_each_tactics_own_tiles():
 
 def test_one_tile_more_than_a_wave_costs_most_of_another():
     def us(row_tiles):
-        problem = model.Problem("fp8_block", 1, ((256, 8192, False),), 128 * row_tiles)
+        problem = model.Problem(FP8, 1, ((256, 8192, False),), 128 * row_tiles)
         return model.estimate(H100, problem, TACTICS["wide"], model.expected_load(problem)).us
 
     assert us(132) < 1.01 * us(131) and us(133) > 1.3 * us(132)
 
 
-def test_in_a_lone_gemm_an_unsorted_tactic_is_only_its_tiling():
-    problem, unsorted = model.Problem("bf16", 8, ((512, 512, False),), 64), TACTICS["unsorted"]
+def test_in_a_lone_gemm_an_unsorted_tactic_is_only_its_tile():
+    problem, unsorted = model.Problem(BF16, 8, ((512, 512, False),), 64), TACTICS["unsorted"]
     load = model.expected_load(problem)
     assert len({model.estimate(H100, problem, unsorted._replace(sorts=s), load) for s in (False, True)}) == 1
 
 
-@pytest.mark.parametrize("arch", HARDWARE)
+@pytest.mark.parametrize("arch", ARCHITECTURES_WITH_RECIPES)
 @pytest.mark.parametrize(("experts", "slots"), [(1, 0), (8, 0), (1024, 1), (1024, 2**31 - 1), (1, 2**31 - 1)])
 def test_every_tactic_has_a_time_at_the_limits(arch, experts, slots):
     for format in ("fp8_block", "fp16", "mxfp4", "nvfp4"):
-        problem = model.Problem.of_experts(format, experts, 32, 32, slots)
-        for tactic in tactics_for(arch, format).values():
-            estimate = model.estimate(HARDWARE[arch], problem, tactic, model.expected_load(problem))
+        problem = model.Problem.of_experts(gemm_kernels(arch, format), experts, 32, 32, slots)
+        for tactic in problem.kernels.tactics.values():
+            estimate = model.estimate(typical_hardware(arch), problem, tactic, model.expected_load(problem))
             assert 0 < estimate.us < math.inf and 0 <= estimate.wasted_rows < 1
 
 
 def test_names_are_listed_by_architecture_and_format():
     assert tactics.names("sm_90", "bf16") == tuple(TACTICS)
-    assert set(tactics.names()) == {name for arch in HARDWARE for name in tactics.names(arch)}
+    assert set(tactics.names()) == {name for arch in ARCHITECTURES_WITH_RECIPES for name in tactics.names(arch)}
     assert tactics.names(format=Format("e3m2")) == ()
     for wrong, message in (({"arch": "sm90"}, "arch is 'sm90'"), ({"format": "fp8"}, "format is 'fp8'")):
         with pytest.raises(ValueError, match=message):

@@ -7,23 +7,29 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from numoe import fused_experts
+from numoe import Format, fused_experts
 from numoe.cli import main, tune
-from numoe.tactics import choose
 from numoe.tactics.model import Problem
+from numoe.tactics.table import gemm_kernels
 from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 from numoe.engine import forward
-from numoe.tactics import tuning
+from numoe.ops.compiled import kernel_source
+from numoe.tactics import choice, tuning
 from ptx.runtime.interpreted_device import InterpretedDevice
 
 GPU = SimpleNamespace(name="NVIDIA H100 80GB HBM3", arch="sm_90", multiprocessors=132)
 UNTUNED = "wide"  # What the model chooses for `problem()` from 512 to 8192 tokens.
+FP8 = gemm_kernels("sm_90", "fp8_block")
+
+
+def choose(device, problem, forced, source=None):
+    return choice.choose(device, problem, forced, source or kernel_source())
 
 
 def problem(tokens=1024, **changes):
-    return Problem.of_experts("fp8_block", 128, 2048, 768, 8 * tokens, top_k=8)._replace(**changes)
+    return Problem.of_experts(FP8, 128, 2048, 768, 8 * tokens, top_k=8)._replace(**changes)
 
 
 def chosen(tokens=1024, **changes):
@@ -31,7 +37,7 @@ def chosen(tokens=1024, **changes):
 
 
 def save(tactic, tokens=1024):
-    tuning.save([tuning.entry_for(GPU, problem(tokens), tactic)])
+    tuning.save([tuning.entry_for(GPU, problem(tokens), tactic, kernel_source())])
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +63,7 @@ def test_a_tactic_that_cannot_run_is_an_error_if_forced_and_a_miss_if_tuned():
     with pytest.raises(ValueError, match="'wide48' cannot run: it has no kernel for fp8_block on sm_90"):
         choose(GPU, problem(), "wide48")
     with pytest.raises(ValueError, match="no kernel takes weights in int3 on sm_90"):
-        choose(GPU, problem(format="int3"), None)
+        gemm_kernels("sm_90", Format("int3"))
 
 
 def test_between_near_entries_the_model_picks_one_of_their_winners():
@@ -83,12 +89,11 @@ def test_a_stale_foreign_or_mistyped_entry_is_a_miss(file, change):
     assert chosen() == UNTUNED
 
 
-@pytest.mark.parametrize("name", ["kernel_source", "tactics_for"])
-def test_new_kernels_or_tiles_make_entries_stale(monkeypatch, name):
+def test_new_kernels_or_tiles_make_entries_stale(monkeypatch):
     save("narrow16")
-    fewer = {"narrow16": tuning.tactics_for("sm_90", "fp8_block")["narrow32"]}
-    monkeypatch.setattr(tuning, name, lambda *_: fewer)
-    monkeypatch.setattr(tuning, "_source", tuning._source.__wrapped__)
+    assert choose(GPU, problem(), None, "other code").name == UNTUNED
+    monkeypatch.setattr(tuning, "_tactics", lambda *_: {"narrow16": FP8.tactics["narrow32"]})
+    monkeypatch.setattr(tuning, "_stamp", tuning._stamp.__wrapped__)
     assert chosen() == UNTUNED
 
 
@@ -121,9 +126,9 @@ def test_an_entry_is_found_by_the_call_that_it_is_for(monkeypatch):
 
     monkeypatch.setattr(forward, "choose", stop_at_the_choice)
     x, experts = synthetic_tokens(3, 64), synthetic_layer("bf16", experts=4, hidden=64, width=32).experts
-    device, small = InterpretedDevice("sm_90"), Problem.of_experts("bf16", 4, 64, 32, 6)
+    device, small = InterpretedDevice("sm_90"), Problem.of_experts(gemm_kernels("sm_90", "bf16"), 4, 64, 32, 6)
     for rows in (16, 32):
-        tuning.save([tuning.entry_for(device, small, f"narrow{rows}")])
+        tuning.save([tuning.entry_for(device, small, f"narrow{rows}", kernel_source())])
         with pytest.raises(Chosen, match=str(rows)):
             fused_experts(x, experts, np.zeros((3, 2), np.int32), np.ones((3, 2)), backend="interpret")
 
@@ -151,7 +156,7 @@ def command(monkeypatch, capsys):
 def test_the_command_saves_the_winners_and_lists_them(command, file):
     status, text = command("--tokens", "1", "4096")
     assert status == 0 and text.count("narrow32 10.0") == 2 and text.count("unsorted ") == 1
-    assert choose(GPU, Problem.of_experts("fp8_block", 8, 256, 128, 2), None).name == "narrow32"
+    assert choose(GPU, Problem.of_experts(FP8, 8, 256, 128, 2), None).name == "narrow32"
     first, second = file.read_text().splitlines()
     lines = first, second.replace("H100", "H200"), json.dumps(json.loads(first) | {"source": "old"}), first[:-9]
     file.write_text("\n".join(lines))

@@ -1,0 +1,194 @@
+"""The grouped GEMM on tensor cores, with each of its epilogues: plain stores, the activation, and the router's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from emulate.activations import Resolved
+from emulate.formats import Format
+from emulate.integers import ceil_div
+from emulate.routing import ROUTER_SEGMENT
+from numoe.arrays.tensor import FLOAT16, FLOAT32, Encoded, Tensor
+from numoe.ops.arguments import per_row, scales_of, settled_strides, whole_groups
+from numoe.ops.compiled import KernelDefinition, compiled
+from numoe.ops.program import Program, pointer
+from numoe.ops.swiglu_epilogue import can_fuse, swiglu_epilogue
+from numoe.tactics.table import GemmKernels, gemm_kernels
+from numoe.tactics.tiles import router_config
+from ptx.device import Kernel
+from ptx.gemm.arguments import (
+    Groups,
+    MappedOperands,
+    MatrixTerms,
+    Operands,
+    Results,
+    StridedCodes,
+    StridedOperands,
+    Tokens,
+    Weights,
+)
+from ptx.gemm.config import GemmConfig
+from ptx.gemm.epilogues import Epilogue, plain_stores
+from ptx.gemm.kernels import grouped_gemm
+from ptx.gemm.loaders.maps import PERMUTED_ROWS, token_map, weight_map
+from ptx.targets import Target, target_named
+from ptx.tensor_map import TensorMap
+
+
+class Projection(NamedTuple):
+    """Weights [E, N, K], and the biases of their sums."""
+
+    weights: Encoded
+    biases: Tensor | None = None
+
+
+class TokenRows(NamedTuple):
+    """Row r is token `sources[r]`, or token `r // repeats` where there are no sources."""
+
+    x: Encoded
+    sources: Tensor | None = None
+    repeats: int = 1
+
+
+@compiled
+def _plain_kernel(target: Target, config: GemmConfig) -> KernelDefinition:
+    name = "router_gemm" if config.spec.split_k else f"gemm_{config.shape.rows}x{config.shape.columns}"
+    return _definition(name, config, plain_stores(config))
+
+
+@compiled
+def _swiglu_kernel(target: Target, config: GemmConfig, hidden: Format, activation: Resolved) -> KernelDefinition:
+    name = f"gemm_swiglu_{config.shape.rows}x{config.shape.columns}"
+    return _definition(name, config, swiglu_epilogue(config, hidden, activation))
+
+
+def _definition(name: str, config: GemmConfig, epilogue: Epilogue) -> KernelDefinition:
+    return KernelDefinition(grouped_gemm(config, epilogue), config.warps.threads, name, config.shape.blocks_per_sm)
+
+
+def swiglu_kernels(kernels: GemmKernels, tactic: str) -> list[Kernel]:
+    """The GEMMs that SwiGLU experts take."""
+    config = kernels.tactics[tactic].config
+    hidden = kernels.recipe.activations
+    fused = [_swiglu_kernel(kernels.arch, config, hidden, "silu")] if can_fuse(config, hidden) else []
+    return [_plain_kernel(kernels.arch, config), *fused]
+
+
+def gemm(
+    program: Program, config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection], groups: Groups, out: Tensor
+) -> None:
+    """Multiplies by one matrix or by two, whose products lie side by side in `out`.
+
+    Where the groups cut K, `out` is [groups, M, N].
+    """
+    part_stride = out.strides[0] if len(out.shape) == 3 else matrices[0].weights.shape[1] * out.dtype.itemsize
+    results = Results(pointer(out), out.strides[-2], part_stride, scales_of(None))
+    _launch(program, _plain_kernel(config.target.name, config), config, rows, matrices, groups, results)
+
+
+def gemm_swiglu(
+    program: Program,
+    config: GemmConfig,
+    rows: TokenRows,
+    matrices: Sequence[Projection],
+    groups: Groups,
+    activation: Resolved,
+    hidden: Encoded,
+) -> None:
+    """Multiplies by gate and up, applies the activation and quantises, where `can_fuse` says so."""
+    kernel = _swiglu_kernel(config.target.name, config, hidden.format, activation)
+    results = Results(pointer(hidden.data), hidden.data.strides[0], 0, scales_of(hidden.scales))
+    _launch(program, kernel, config, rows, matrices, groups, results)
+
+
+def logit_segments(program: Program, x: Tensor, weight: Tensor) -> Tensor:
+    """[segments, T, E]. Cutting K lets a few tokens use many multiprocessors."""
+    tokens, depth = x.shape
+    arch = program.device.arch
+    kernels = gemm_kernels(arch, "fp16" if x.dtype == FLOAT16 else "bf16")
+    spec = replace(kernels.spec, split_k=ROUTER_SEGMENT, result="float32")
+    segments = program.empty((ceil_div(depth, ROUTER_SEGMENT), tokens, weight.shape[0]), FLOAT32)
+    one_expert = weight._replace(shape=(1, *weight.shape), strides=(0, *weight.strides))
+    rows = TokenRows(Encoded(x, None, kernels.weights))
+    matrices = [Projection(Encoded(one_expert, None, kernels.weights))]
+    config = router_config(target_named(arch), spec, tokens)
+    gemm(program, config, rows, matrices, whole_groups(segments.shape[0], tokens), segments)
+    return segments
+
+
+def fits_wide_tiles(*matrices: Tensor) -> bool:
+    """A wide tile's tensor map has no axis left for experts, so they must lie a whole number of 32 rows apart."""
+    pitches = {divmod(strides[0], PERMUTED_ROWS * strides[1]) for strides in map(settled_strides, matrices)}
+    return len(pitches) == 1 and pitches.pop()[1] == 0
+
+
+def _launch(
+    program: Program,
+    kernel: Kernel,
+    config: GemmConfig,
+    rows: TokenRows,
+    matrices: Sequence[Projection],
+    groups: Groups,
+    results: Results,
+) -> None:
+    operands = (_mapped_operands if config.loader == "tma" else _strided_operands)(config, rows, matrices)
+    most_row_tiles = groups.total * ceil_div(groups.rows, config.shape.rows)
+    column_tiles = config.column_tiles(operands.weights.columns, gated=len(matrices) == 2)
+    blocks = min(program.device.multiprocessors * config.shape.blocks_per_sm, most_row_tiles * column_tiles)
+    program.launch(kernel, blocks, operands, groups, results, shared_bytes=config.shared.total_bytes)
+
+
+def _mapped_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> Operands:
+    first, expert_pitch = _map_of(config, matrices[0].weights.data)
+    second, _ = _map_of(config, matrices[-1].weights.data)
+    tokens = _tokens(config, rows)
+    count = rows.x.shape[0]
+    in_order = rows.sources is None and rows.repeats == 1
+    mapped = config.maps_tokens and in_order and count >= config.shape.rows and tokens.stride >= tokens.k_bytes
+    boxes = first  # Any map fills the place of one that the kernel will not read.
+    if mapped:
+        boxes = token_map(config, tokens.address.address, tokens.address.base, count, tokens.k_bytes, tokens.stride)
+    return MappedOperands(first, second, _weights(matrices, expert_pitch), tokens, mapped, boxes)
+
+
+def _map_of(config: GemmConfig, codes: Tensor) -> tuple[TensorMap, int]:
+    experts, columns, depth = codes.shape
+    return weight_map(config, codes.address, (experts, columns, depth * codes.dtype.itemsize), settled_strides(codes))
+
+
+def _strided_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> Operands:
+    def codes_of(matrix: Projection) -> StridedCodes:
+        data = matrix.weights.data
+        stride = data.strides[1 if config.spec.weight_major == "K" else 2]
+        return StridedCodes(pointer(data), data.strides[0], stride)
+
+    return StridedOperands(codes_of(matrices[0]), codes_of(matrices[-1]), _weights(matrices, 0), _tokens(config, rows))
+
+
+def _weights(matrices: Sequence[Projection], expert_pitch: int) -> Weights:
+    def terms_of(matrix: Projection) -> MatrixTerms:
+        weights = matrix.weights
+        return MatrixTerms(scales_of(weights.scales), per_row(weights.global_scale), per_row(matrix.biases))
+
+    first = matrices[0].weights
+    row_bits, depth_bits = (side.bit_length() - 1 for side in first.format.block or (1, 1))
+    gated = len(matrices) == 2
+    return Weights(
+        first.shape[1], gated, expert_pitch, row_bits, depth_bits, terms_of(matrices[0]), terms_of(matrices[-1])
+    )
+
+
+def _tokens(config: GemmConfig, rows: TokenRows) -> Tokens:
+    x = rows.x
+    depth = x.data.shape[1] if config.spec.ragged == "M" else (rows.sources or x.data).shape[0]
+    global_scales = per_row(x.global_scale)
+    return Tokens(
+        address=pointer(x.data),
+        stride=settled_strides(x.data)[0],
+        k_bytes=depth * x.data.dtype.itemsize,
+        scales=scales_of(x.scales),
+        global_scales=global_scales.address,
+        global_stride=global_scales.expert_stride,
+        sources=pointer(rows.sources),
+        repeats=rows.repeats,
+    )

@@ -1,0 +1,33 @@
+"""Which tiles a call runs with: the forced ones, else the tuned ones, else those that the model finds fastest."""
+
+from numoe.tactics.hardware import hardware_of
+from numoe.tactics.model import Problem, fastest
+from numoe.tactics.tiles import Tactic
+from numoe.tactics.tuning import tuned_tactics
+from ptx.device import Device
+
+_NO_WIDE_TILES = (
+    "its tiles need the experts of each weight a multiple of 32 rows apart, the same for gate and up, and these are not"
+)
+
+
+def usable_tactics(problem: Problem) -> dict[str, Tactic]:
+    return {
+        name: tactic for name, tactic in problem.kernels.tactics.items() if problem.wide or tactic.config.shape.swap_ab
+    }
+
+
+def choose(device: Device, problem: Problem, forced: str | None, source: str) -> Tactic:
+    """`source` identifies the kernels' code, as timings of other code say nothing."""
+    usable = usable_tactics(problem)
+    if forced in usable:
+        return usable[forced]
+    if forced is not None:
+        kernels = problem.kernels
+        reason = (
+            _NO_WIDE_TILES if forced in kernels.tactics else f"it has no kernel for {kernels.preset} on {kernels.arch}"
+        )
+        raise ValueError(f"tactic {forced!r} cannot run: {reason}. These can: {', '.join(map(repr, usable))}")
+    winners = tuned_tactics(device, problem, source)
+    tuned = [tactic for name, tactic in usable.items() if name in winners]
+    return fastest(hardware_of(device), problem, *(tuned or usable.values()))

@@ -1,0 +1,91 @@
+"""The one table from weights, a recipe and an architecture to the tensor-core GEMMs that run them.
+
+It follows from the presets and from what each mainloop takes. Refusals, tile choice and the self-test all read it.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from emulate.architectures import ARCHITECTURES_WITH_RECIPES
+from emulate.checks import one_of
+from emulate.formats import PRESETS, Format, resolve_format, stored_forms
+from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
+from numoe.tactics.tiles import Tactic, tactics_of
+from ptx.gemm.mainloops import has_kernel
+from ptx.gemm.spec import GemmSpec
+from ptx.targets import target_named
+
+FMA_TACTICS = PER_TOKEN, REQUEST_LISTS = "per_token", "request_lists"  # Of the kernels that use no tensor core.
+
+
+@dataclass(frozen=True, eq=False)
+class GemmKernels:
+    """An entry of the table: one GEMM, in all its tiles."""
+
+    arch: str
+    preset: str
+    weights: Format
+    recipe: Recipe  # With its defaults filled in.
+    spec: GemmSpec
+    tactics: dict[str, Tactic]
+
+
+@cache
+def entries(arch: str) -> tuple[GemmKernels, ...]:
+    """Each preset's default recipe comes before its others."""
+    if arch not in ARCHITECTURES_WITH_RECIPES:
+        return ()
+    target = target_named(arch)
+    found = []
+    for name, preset in PRESETS.items():
+        options = None, Recipe(activations=preset.activation)
+        for recipe in dict.fromkeys(resolve_recipe(option, preset.weight, arch) for option in options):
+            spec = GemmSpec.of(gemm_arithmetic(preset.weight, recipe))
+            if has_kernel(target, spec):
+                found.append(GemmKernels(arch, name, preset.weight, recipe, spec, tactics_of(target, spec)))
+    return tuple(found)
+
+
+@cache
+def entries_for(arch: str, weights: Format) -> tuple[GemmKernels, ...]:
+    return tuple(entry for entry in entries(arch) if weights in stored_forms(entry.weights))
+
+
+def presets_with_kernels(arch: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(entry.preset for entry in entries(arch)))
+
+
+def refusal(arch: str, weights: Format, recipe: Recipe | None = None) -> str | None:
+    """Why the table has no entry, if it has none."""
+    candidates = entries_for(arch, weights)
+    if not candidates:
+        others = ", ".join(presets_with_kernels(arch))
+        return f"no kernel takes weights in {weights} on {arch}" + f"; there are kernels for {others}" * bool(others)
+    recipe = resolve_recipe(recipe, weights, arch)
+    if all(entry.recipe != recipe for entry in candidates):
+        listed = " or ".join(f"'{entry.recipe}'" for entry in candidates)
+        return f"no kernel has the recipe '{recipe}'; the one for {weights} has {listed}"
+    return None
+
+
+def gemm_kernels(arch: str, weights: str | Format, recipe: Recipe | None = None) -> GemmKernels:
+    weights = resolve_format(weights)
+    if reason := refusal(arch, weights, recipe):
+        raise ValueError(reason)
+    recipe = resolve_recipe(recipe, weights, arch)
+    return next(entry for entry in entries_for(arch, weights) if entry.recipe == recipe)
+
+
+def names(arch: str | None = None, format: str | Format | None = None) -> tuple[str, ...]:
+    """What `tactic=` takes on an architecture, for weights in a format. None stands for any but GGUF's types."""
+    weights = None if format is None else resolve_format(format)
+    if weights is not None and weights.block_type:
+        return FMA_TACTICS
+    if arch is not None:
+        one_of("arch", arch, ARCHITECTURES_WITH_RECIPES)
+    found = (
+        entry
+        for each in (ARCHITECTURES_WITH_RECIPES if arch is None else [arch])
+        for entry in (entries(each) if weights is None else entries_for(each, weights))
+    )
+    return tuple(dict.fromkeys(name for entry in found for name in entry.tactics))

@@ -1,0 +1,115 @@
+"""The tiles that each mainloop offers, under the names that `tactic=` takes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from ptx.gemm.config import GemmConfig, TileShape
+from ptx.gemm.mainloops import configure, with_most_stages
+from ptx.gemm.spec import GemmSpec
+from ptx.targets import Target
+
+_AS_MANY_AS_FIT = 0  # Stages.
+_FEW_ROUTER_TOKENS = 128
+
+
+class Tactic(NamedTuple):
+    name: str
+    config: GemmConfig
+    sorts: bool = True  # If not, each slot is a group of one row.
+
+
+def _swapped(rows: int, columns: int, depth: int, blocks_per_sm: int = 1, stages: int = _AS_MANY_AS_FIT) -> TileShape:
+    return TileShape(rows, columns, depth, swap_ab=True, stages=stages, blocks_per_sm=blocks_per_sm)
+
+
+def _wide(rows: int, columns: int, depth: int, stages: int = _AS_MANY_AS_FIT) -> TileShape:
+    return TileShape(rows, columns, depth, swap_ab=False, stages=stages)
+
+
+def _wgmma_tiles(spec: GemmSpec) -> dict[str, TileShape]:
+    """With two blocks on a multiprocessor, the next GEMM fetches its first weights while the last tiles still run."""
+    k_block = spec.k_block
+    if spec.decoded:  # Only the M side comes from registers, so many rows get more warpgroups.
+        return {
+            "unsorted": _swapped(8, 64, k_block, blocks_per_sm=2),
+            "unsorted_deep": _swapped(8, 128, k_block),
+            "narrow8": _swapped(8, 64, k_block, blocks_per_sm=2),
+            "narrow16": _swapped(16, 64, k_block, blocks_per_sm=2),
+            "narrow32": _swapped(32, 64, k_block, blocks_per_sm=2),
+            "wide": _swapped(64, 128, k_block),
+        }
+    return {
+        "unsorted": _swapped(8, 64, 4 * k_block, blocks_per_sm=2, stages=3),
+        "unsorted_deep": _swapped(8, 64, 4 * k_block, stages=6),
+        "narrow8": _swapped(8, 64, 4 * k_block, blocks_per_sm=2, stages=3),
+        "narrow16": _swapped(16, 64, 4 * k_block, stages=5),
+        "narrow32": _swapped(32, 64, 2 * k_block, blocks_per_sm=2, stages=4),
+        "wide": _wide(128, 256, k_block, stages=4),
+    }
+
+
+def _tcgen05_tiles(spec: GemmSpec) -> dict[str, TileShape]:
+    """Block scales need an M of 128. Without them, an M of 64 spreads a few tokens over more multiprocessors."""
+    k_block = spec.k_block
+    narrowest = _swapped(16, 128 if spec.block_scaled else 64, k_block, blocks_per_sm=2)
+    return {
+        "unsorted": narrowest,
+        "narrow16": narrowest,
+        "narrow32": _swapped(32, 128, k_block),
+        "narrow64": _swapped(64, 128, k_block),
+        "wide64": _swapped(64, 128, k_block) if spec.block_scaled else _wide(64, 256, k_block),
+        "wide": _wide(128, 256, k_block),
+    }
+
+
+def _mma_sync_tiles(spec: GemmSpec) -> dict[str, TileShape]:
+    k_block = spec.k_block
+    narrowest = _swapped(16, 64, k_block, blocks_per_sm=2)
+    return {
+        "unsorted": narrowest,
+        "narrow16": narrowest,
+        "narrow32": _swapped(32, 64, k_block, blocks_per_sm=2),
+        "wide32": _wide(32, 128, k_block),
+        "wide64": _wide(64, 128, k_block),
+        "wide": _wide(128, 128, k_block),
+    }
+
+
+class _Offer(NamedTuple):
+    tiles: Callable[[GemmSpec], dict[str, TileShape]]
+    router_tile: Callable[[int], TileShape]  # For many tokens, given the depth of a k-block.
+
+
+_OFFERS = {
+    "wgmma": _Offer(_wgmma_tiles, lambda k_block: _swapped(64, 64, k_block, blocks_per_sm=2, stages=6)),
+    "tcgen05": _Offer(_tcgen05_tiles, lambda k_block: _swapped(64, 128, k_block)),
+    "mma_sync": _Offer(_mma_sync_tiles, lambda k_block: _swapped(32, 64, k_block, blocks_per_sm=2)),
+}
+
+
+def tactics_of(target: Target, spec: GemmSpec) -> dict[str, Tactic]:
+    """One mainloop has the same names for every GEMM."""
+    tiles = _offer(target).tiles(spec)
+    return {
+        name: Tactic(name, _configured(target, spec, shape), sorts=not name.startswith("unsorted"))
+        for name, shape in tiles.items()
+    }
+
+
+def router_config(target: Target, spec: GemmSpec, tokens: int) -> GemmConfig:
+    offer = _offer(target)
+    shape = offer.router_tile(spec.k_block) if tokens > _FEW_ROUTER_TOKENS else offer.tiles(spec)["unsorted"]
+    return _configured(target, spec, shape)
+
+
+def _offer(target: Target) -> _Offer:
+    if target.mainloop is None:
+        raise ValueError(f"no kernel uses the tensor cores of {target.name}")
+    return _OFFERS[target.mainloop]
+
+
+def _configured(target: Target, spec: GemmSpec, shape: TileShape) -> GemmConfig:
+    if shape.stages == _AS_MANY_AS_FIT:
+        return with_most_stages(configure(target, spec, replace(shape, stages=1)))
+    return configure(target, spec, shape)

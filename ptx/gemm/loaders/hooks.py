@@ -1,0 +1,49 @@
+"""What the frame asks of a loader. In all of these, `byte` is where a stage starts in K, in bytes of a token."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from ptx.gemm.arguments import Operands, Tokens, Weights
+from ptx.gemm.pipeline import Stage
+from ptx.gemm.scheduler import Tile
+
+
+class LoadWeights(Protocol):
+    def __call__(self, stage: Stage, tile: Tile, operands: Any) -> Stage:
+        """The weight warp announces the tile in each of its stages, and fills in the weights."""
+
+
+class LoadTokens(Protocol):
+    def __call__(self, stage: Stage, tile: Tile, operands: Operands, thread: int) -> Stage:
+        """The token warps fill in the tokens, and arrive once a thread. What a tile lacks is zeros."""
+
+
+class WeightLoader(NamedTuple):
+    operands: type  # How the kernel takes its operands.
+    arrivals: int  # That the weight warp makes on a stage.
+    prefetch: Callable[[Any], None]
+    load: LoadWeights
+    announce_end: Callable[[Stage, Tile], None]  # In an empty stage, with all its arrivals.
+
+
+class FindScales(Protocol):
+    def __call__(self, tile: Tile, tokens: Tokens, thread: int) -> Any:
+        """Runs once for a tile."""
+
+
+class FetchScales(Protocol):
+    def __call__(self, found: Any, byte: int, tile: Tile, weights: Weights, thread: int) -> Any:
+        """Runs before the stage is free."""
+
+
+class PutScales(Protocol):
+    def __call__(self, fetched: Any, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None: ...
+
+
+class ScaleLoader(NamedTuple):
+    """Scales that the token warps bring along. Each hook gets the result of the one before."""
+
+    find: FindScales
+    fetch: FetchScales
+    put: PutScales
+    stores: bool = False  # Whether `put` makes plain stores, and not only copies.

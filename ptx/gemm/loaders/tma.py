@@ -1,0 +1,155 @@
+"""K-major weights by TMA, with their scales. One elected thread sends for all of a stage."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ptx.gemm.arguments import MappedOperands, Weights
+from ptx.gemm.config import PANEL_SCALES, GemmConfig
+from ptx.gemm.loaders.hooks import WeightLoader
+from ptx.gemm.loaders.maps import PERMUTED_ROW_BITS
+from ptx.gemm.loaders.tokens import box_test
+from ptx.gemm.pipeline import Stage
+from ptx.gemm.scheduler import Tile
+from ptx.instructions import mbarrier, tma
+from ptx.instructions.memory import copy_4_bytes
+from ptx.instructions.operand_types import SWIZZLE_BITS, SWIZZLE_BYTES
+from ptx.instructions.threads import elect_one, sync_warp, wait_for_previous_kernel
+from ptx.language import Words, device_function, each, int32, nothing, select
+
+_ARRIVALS = 2  # One that expects TMA's bytes, and one after the copies of float scales.
+_SCALE_ROW_BITS = 7  # 128 rows share a float scale.
+
+
+class _Box(NamedTuple):
+    tensor_map: int
+    column: int
+    scale_row: int
+    scale_stride: int
+    outside: bool
+
+
+@device_function
+def _prefetch(operands: MappedOperands) -> None:
+    tma.prefetch_map(operands.first)
+    tma.prefetch_map(operands.second)
+
+
+@device_function
+def _announce_end(stage: Stage, tile: Tile) -> None:
+    if elect_one():
+        stage.announce(tile)
+        mbarrier.arrive(stage.landed())
+        mbarrier.arrive(stage.landed())
+
+
+def weight_loader(config: GemmConfig) -> WeightLoader:
+    """A box is one k-block of a swap-AB tile, or one panel of a wide tile."""
+    spec = config.spec
+    swap_ab = config.shape.swap_ab
+    permuted = config.permuted
+    promoted = spec.promoted
+    block_scaled = spec.block_scaled
+    tile_rows = config.shape.rows
+    boxes = tuple(range(config.panels * config.k_blocks))
+    ratio_bits = (spec.token_bits // spec.weight_bits).bit_length() - 1  # A token's bytes for each byte of weights.
+    code_bytes = config.shared.weight_bytes // (2 if spec.padded else 1)  # Padding does not count.
+    expected_bytes = code_bytes + block_scaled * (config.shared.metadata_bytes - config.shared.weight_scales)
+    load_box = tma.box_loader(5 if permuted else 3, _destination(config))
+    load_token_box = tma.box_loader(2, _destination(config))
+    comes_by_tma = box_test(config)
+    find_atoms, copy_atoms = _atom_copier(config) if block_scaled else (nothing, nothing)
+
+    @device_function
+    def locate(index: int, tile: Tile, weights: Weights, first_map: int, second_map: int) -> _Box:
+        panel = tile.column_tile * config.panels + (0 if swap_ab else index)
+        second = panel & weights.gated
+        column = int32((panel >> weights.gated) * config.panel_columns)
+        scales = select(second, weights.second.scales, weights.first.scales)
+        scale_row = (
+            scales.address + tile.expert * scales.expert_stride + (column >> _SCALE_ROW_BITS) * scales.row_stride
+        )
+        outside = column >= weights.columns
+        return _Box(select(second, second_map, first_map), column, scale_row, int32(scales.block_stride), outside)
+
+    @device_function
+    def send_for(index: int, box: _Box, stage: Stage, expert: int, byte: int, end: int, policy: int) -> None:
+        byte = int32((byte >> ratio_bits) + (index * SWIZZLE_BYTES if swap_ab else 0))
+        target = stage.operands() + index * config.panel_columns * SWIZZLE_BYTES
+        barrier = stage.landed()
+        if permuted:
+            load_box(
+                target, box.tensor_map, (byte, 0, 0, 0, expert + (box.column >> PERMUTED_ROW_BITS)), barrier, policy
+            )
+        else:
+            load_box(target, box.tensor_map, (byte, box.column, expert), barrier, policy)
+        if promoted:
+            source = box.scale_row + (byte >> SWIZZLE_BITS) * box.scale_stride
+            copy_4_bytes(stage.metadata() + PANEL_SCALES + 4 * index, source, box.outside | (byte >= end))
+
+    @device_function
+    def load(stage: Stage, tile: Tile, operands: MappedOperands) -> Stage:
+        weights = operands.weights
+        with_tokens = comes_by_tma(tile, operands, tile_rows)
+        if with_tokens:
+            wait_for_previous_kernel()
+        located = each(locate, boxes, tile, weights, operands.first, operands.second)
+        if block_scaled:
+            atoms = find_atoms(tile, weights)
+        expert = int32(tile.expert * weights.expert_pitch)
+        policy = select(tile.alone, tma.read_once(), tma.read_again())
+        byte = tile.k_start
+        while byte < tile.k_end:
+            stage.wait_empty()
+            if elect_one():
+                stage.announce(tile)
+                token_bytes = with_tokens * tile_rows * SWIZZLE_BYTES
+                mbarrier.arrive_expecting_bytes(stage.landed(), expected_bytes + token_bytes)
+                each(send_for, boxes, located, stage, expert, byte, tile.k_end, policy)
+                if with_tokens:
+                    target = int32(stage.operands() + config.shared.weight_bytes)
+                    load_token_box(target, operands.token_map, (byte, tile.first_row), stage.landed(), tma.read_again())
+                if block_scaled:
+                    copy_atoms(atoms, stage, byte)
+                mbarrier.arrive_after_copies(stage.landed())
+            sync_warp()
+            stage = stage.next()
+            byte = int32(byte + config.stage_k_bytes)
+        return stage
+
+    return WeightLoader(MappedOperands, _ARRIVALS, _prefetch, load, _announce_end)
+
+
+def _destination(config: GemmConfig) -> str:
+    if config.target.tma_destination is None:
+        raise ValueError(f"{config.target.name} has no TMA; take the loader 'cp_async'")
+    return config.target.tma_destination
+
+
+def _atom_copier(config: GemmConfig) -> tuple[Callable[[Tile, Weights], Words], Callable[[Words, Stage, int], None]]:
+    """The weights' byte scales lie in global memory as a stage wants them, so each atom takes one copy."""
+    atoms = tuple(range(config.shape.columns // config.atom_rows))
+    in_a_panel = len(atoms) // config.panels
+    load_bytes = tma.byte_loader(_destination(config))
+
+    @device_function
+    def find_one(atom: int, tile: Tile, weights: Weights) -> int:
+        panel = tile.column_tile * config.panels + atom // in_a_panel
+        scales = select(panel & weights.gated, weights.second.scales, weights.first.scales)
+        number = int32((panel >> weights.gated) * in_a_panel + atom % in_a_panel)
+        number = select(number * config.atom_rows < weights.columns, number, 0)  # Nobody stores the sums past the end.
+        return scales.address + tile.expert * scales.expert_stride + number * scales.row_stride
+
+    @device_function
+    def find(tile: Tile, weights: Weights) -> Words:
+        return each(find_one, atoms, tile, weights)
+
+    @device_function
+    def copy_one(atom: int, source: int, skipped: int, stage: Stage) -> None:
+        target = stage.metadata() + config.shared.weight_scales + atom * config.atom_bytes
+        load_bytes(target, source + skipped, config.atom_bytes, stage.landed())
+
+    @device_function
+    def copy(sources: Words, stage: Stage, byte: int) -> None:
+        each(copy_one, atoms, sources, int32(byte * (config.atom_bytes // SWIZZLE_BYTES)), stage)
+
+    return find, copy

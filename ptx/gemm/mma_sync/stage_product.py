@@ -1,0 +1,134 @@
+"""How one warp multiplies its part of a stage: from shared memory into fragments, and those into its sums."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ptx.gemm.config import GemmConfig
+from ptx.gemm.layout import place_in_atom, swizzled
+from ptx.gemm.mma_sync.config import fragments_per_warp
+from ptx.gemm.pipeline import Stage
+from ptx.instructions import mma
+from ptx.instructions.memory import load_shared_int, loader
+from ptx.instructions.operand_types import STEP_BYTES, STEPS
+from ptx.instructions.threads import lane_index
+from ptx.language import Floats, Words, b32, device_function, each, flatten, fold, in_groups_of, int32, repeated
+
+WarpSums = tuple[Floats, ...]
+"""For each fragment of A, its sums with all the warp's rows of B."""
+
+_in_pairs = in_groups_of(2)
+_by_instruction = in_groups_of(4)
+
+
+class WarpRows(NamedTuple):
+    a: Words  # The first row of each fragment.
+    b: int
+
+
+class _AFragment(NamedTuple):
+    words: Words
+    scales: int
+
+
+class _BFragments(NamedTuple):
+    """One for each 8 rows."""
+
+    words: tuple[Words, ...]
+    scales: Words
+
+
+class _ScaleWords(NamedTuple):
+    a: Words
+    b: Words
+
+
+def stage_product(config: GemmConfig, b_rows: int) -> Callable[[WarpSums, Stage, WarpRows], WarpSums]:
+    spec = config.spec
+    swap_ab = config.shape.swap_ab
+    types = spec.operand_types(swap_ab)
+    tiles = config.shared.weight_bytes, 0  # The tokens', and the weights'.
+    a_tile, b_tile = tiles[::-1] if swap_ab else tiles
+    load_a = mma.fragment_loader(spec.padded and swap_ab)
+    load_b = mma.fragment_loader(spec.padded and not swap_ab)
+    step = mma.step(types)
+    step_bits = 8 * types.step_scales
+    read_scales = _scale_reader(config, b_rows)
+    words = tuple(range(config.scale_words or 1))
+    steps_of_a_word = STEPS[: len(STEPS) // len(words)]
+    b_offsets = tuple(range(0, b_rows, 2 * mma.COLUMNS))
+
+    @device_function
+    def a_fragment(first_row: int, tile: int, byte: int) -> Words:
+        return load_a(int32(tile + swizzled(first_row + (lane_index() & 15), byte + (lane_index() & 16))))
+
+    @device_function
+    def two_b_fragments(offset: int, first_row: int, tile: int, byte: int) -> Words:
+        row = first_row + offset + (lane_index() & 7) + (lane_index() >> 1 & 8)
+        return load_b(int32(tile + swizzled(row, byte + (lane_index() << 1 & 16))))
+
+    @device_function
+    def shifted(word: int, bits: int) -> int:
+        return int32(word >> bits)
+
+    @device_function
+    def add_columns(sums: Floats, b: Words, b_scales: int, a: _AFragment) -> Floats:
+        return step(sums, a.words, b, a.scales, b_scales)
+
+    @device_function
+    def add_rows(sums: Floats, a: Words, a_scales: int, b: _BFragments) -> Floats:
+        return flatten(each(add_columns, _by_instruction(sums), b.words, b.scales, _AFragment(a, a_scales)))
+
+    @device_function
+    def add_step(sums: WarpSums, index: int, word: int, stage: Stage, rows: WarpRows, scales: _ScaleWords) -> WarpSums:
+        byte = (word * len(steps_of_a_word) + index) * STEP_BYTES
+        a = each(a_fragment, rows.a, int32(stage.operands() + a_tile), byte)
+        b = _in_pairs(each(two_b_fragments, b_offsets, rows.b, int32(stage.operands() + b_tile), byte))
+        a_scales = each(shifted, scales.a, index * step_bits)
+        b_scales = each(shifted, scales.b, index * step_bits)
+        return each(add_rows, sums, a, a_scales, _BFragments(b, b_scales))
+
+    @device_function
+    def add_word(sums: WarpSums, word: int, stage: Stage, rows: WarpRows) -> WarpSums:
+        return fold(add_step, sums, steps_of_a_word, word, stage, rows, read_scales(word, stage, rows))
+
+    @device_function
+    def multiply(sums: WarpSums, stage: Stage, rows: WarpRows) -> WarpSums:
+        return fold(add_word, sums, words, stage, rows)
+
+    return multiply
+
+
+def _scale_reader(config: GemmConfig, b_rows: int) -> Callable[[int, Stage, WarpRows], _ScaleWords]:
+    """Gives one word of byte scales for each fragment, or zeros for an instruction that takes none."""
+    atom_rows = config.atom_rows
+    starts = config.shared.token_scales, config.shared.weight_scales
+    a_start, b_start = starts[::-1] if config.shape.swap_ab else starts
+    atoms = tuple(range(0, b_rows, atom_rows))
+    load_quarters = loader("shared", b32, min(b_rows, atom_rows) // mma.COLUMNS)
+    for_each_a = repeated(fragments_per_warp(config.shape))
+    for_each_b = repeated(b_rows // mma.COLUMNS)
+
+    @device_function
+    def address_of(row: int, start: int, word: int) -> int:
+        place = word * atom_rows + place_in_atom(row & (atom_rows - 1), atom_rows)
+        return int32(start + row // atom_rows * config.atom_bytes + 4 * place)
+
+    @device_function
+    def read_a(first_row: int, start: int, word: int) -> int:
+        return load_shared_int(address_of(first_row + (lane_index() >> 2) + 8 * (lane_index() & 1), start, word))
+
+    @device_function
+    def read_b(offset: int, first_row: int, start: int, word: int) -> Words:
+        return load_quarters(address_of(first_row + offset + (lane_index() >> 2), start, word))
+
+    @device_function
+    def read(word: int, stage: Stage, rows: WarpRows) -> _ScaleWords:
+        a = each(read_a, rows.a, int32(stage.metadata() + a_start), word)
+        b = each(read_b, atoms, rows.b, int32(stage.metadata() + b_start), word)
+        return _ScaleWords(a, flatten(b))
+
+    @device_function
+    def zeros(word: int, stage: Stage, rows: WarpRows) -> _ScaleWords:
+        return _ScaleWords(for_each_a(int32(0)), for_each_b(int32(0)))
+
+    return read if config.spec.block_scaled else zeros

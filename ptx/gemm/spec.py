@@ -1,0 +1,106 @@
+"""A GEMM as data: what it multiplies, whatever the tile or the GPU. This file needs no CUDA extra."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from emulate.formats.elements import element_named
+from emulate.recipe import GemmArithmetic, Scaling
+from ptx.instructions.operand_types import SWIZZLE_BYTES, OperandTypes
+
+_MX_BLOCK = 32  # A wider block of byte scales is read as several of these.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmSpec:
+    """For each group, tokens [M, K] times its weights [N, K] transposed.
+
+    tokens, weights: the elements, as they are stored. `packed` weights have several codes in a byte.
+    scaling, scale, block: how block scales enter, their type, and how much of K the kernel gives each.
+    token_global_scales: whether the epilogue multiplies by a scale for each token.
+    result: the dtype that sums are rounded to.
+    ragged: the axis that the groups cut. For "K", each group gives a whole [M, N], as a weight's gradient does.
+    weight_major: "K", or "MN" for weights that are dense along N.
+    split_k: if not 0, each group is all the rows and sums the next so many of K.
+    cluster: how many blocks share their loads.
+    """
+
+    tokens: str
+    weights: str
+    packed: bool = False
+    scaling: Scaling = Scaling.NONE
+    scale: str | None = None
+    block: int = 0
+    token_global_scales: bool = False
+    result: str = "bfloat16"
+    ragged: Literal["M", "K"] = "M"
+    weight_major: Literal["K", "MN"] = "K"
+    split_k: int = 0
+    cluster: int = 1
+
+    @classmethod
+    def of(cls, arithmetic: GemmArithmetic) -> "GemmSpec":
+        """The forward pass's."""
+        weights = arithmetic.weights
+        block = weights.block[1] if weights.block else 0
+        return cls(
+            tokens=arithmetic.activation_element,
+            weights=weights.element if isinstance(weights.element, str) else weights.element_type.name,
+            packed=weights.packed,
+            scaling=arithmetic.scaling,
+            scale=weights.scale,
+            block=block if arithmetic.scaling is Scaling.PROMOTED else min(block, _MX_BLOCK),
+            token_global_scales=arithmetic.activations.global_scale is not None,
+            result=arithmetic.result_dtype.name,
+        )
+
+    @property
+    def token_major(self) -> Literal["K", "MN"]:
+        """A token is dense, and lies across the ragged axis."""
+        return "K" if self.ragged == "M" else "MN"
+
+    @property
+    def promoted(self) -> bool:
+        return self.scaling is Scaling.PROMOTED
+
+    @property
+    def decoded(self) -> bool:
+        return self.scaling is Scaling.DECODED
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.scaling is Scaling.IN_STEP
+
+    @property
+    def on_plain_tensor_cores(self) -> bool:
+        """Whether the codes go to the tensor cores as they are, with scales in a form that the frame knows."""
+        if self.block_scaled:
+            return self.tokens in ("e4m3", "e2m1") and self.weights in (self.tokens, "e2m1")
+        if self.promoted:
+            return self.tokens == self.weights == "e4m3" and (self.scale, self.block) == ("float32", self.k_block)
+        return not self.decoded and self.tokens == self.weights in ("bf16", "fp16")
+
+    @property
+    def token_bits(self) -> int:
+        return element_named(self.tokens).bits
+
+    @property
+    def padded(self) -> bool:
+        """Whether packed weights meet FP8 tokens, and so take a byte each in shared memory."""
+        return self.packed and self.token_bits == 8
+
+    @property
+    def weight_bits(self) -> int:
+        """In shared memory."""
+        bits = element_named(self.weights).bits
+        return bits if self.packed and not self.padded else max(bits, 8)
+
+    @property
+    def k_block(self) -> int:
+        """The elements of K in one swizzled row of weights."""
+        return 8 * SWIZZLE_BYTES // self.weight_bits
+
+    def operand_types(self, swap_ab: bool) -> OperandTypes:
+        """What the tensor cores multiply. Tokens are A unless `swap_ab`."""
+        weights = self.tokens if self.decoded else self.weights
+        a, b = (weights, self.tokens) if swap_ab else (self.tokens, weights)
+        return OperandTypes(a, b, self.scale, self.block) if self.block_scaled else OperandTypes(a, b)

@@ -1,0 +1,1 @@
+"""The mainloop of Hopper, whose warpgroups multiply tiles in shared memory."""

@@ -1,0 +1,200 @@
+"""Hopper's grouped GEMM. A block stays on its multiprocessor and works through tiles, with these warps:
+
+    consumers     one or two warpgroups   multiply each stage by `wgmma`, promote, and run the epilogue
+    token warps   up to four              gather the tile's tokens and their scales by `cp.async`
+    weight warp   one                     announces the tile in each stage, and sends for the weights by TMA
+    fence warp    one thread of it        makes a landed stage visible to the tensor cores
+
+A stage goes round: empty, landed (the producers have arrived), full (after the fence), and empty again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ptx.gemm import swapped, wide
+from ptx.gemm.arguments import Groups, Operands, Results
+from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
+from ptx.gemm.epilogues import SwappedEpilogue, WideEpilogue
+from ptx.gemm.fragments import SwappedFragment, WideFragment
+from ptx.gemm.pipeline import Stage, fence_each_stage, pass_over, register_handoff
+from ptx.gemm.producers import producers
+from ptx.gemm.ragged import ragged_axis
+from ptx.gemm.scheduler import Tile
+from ptx.gemm.wgmma.decoding import decoding_mainloop, table_writer
+from ptx.instructions import wgmma
+from ptx.instructions.memory import finish_copies
+from ptx.instructions.operand_types import SWIZZLE_BYTES
+from ptx.instructions.threads import elect_one, lane_index, warp_index
+from ptx.language import Floats, device_function, each, float32, fold, int32, repeated
+
+Consumer = Callable[[Stage, Tile, int, Operands, Results], Stage]
+"""One warp's work on one tile."""
+
+
+def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
+    warps = config.warps
+    operands_type: Any
+    operands_type, open_pipeline, first_schedule, load_weights, load_tokens = producers(config, warps.consumer_threads)
+    consume = _swapped_consumer(config, epilogue) if config.shape.swap_ab else _wide_consumer(config, epilogue)
+    with_k_range = ragged_axis(config.spec).with_k_range
+    take_registers, give_registers = register_handoff(config)
+    write_table = table_writer(config)
+
+    def kernel(operands: operands_type, groups: Groups, results: Results) -> None:
+        write_table()
+        warp = warp_index()
+        stage = open_pipeline(warp, operands, groups)
+
+        if warp < warps.consumers:
+            take_registers()
+            tile = stage.wait_for_tile()
+            while tile.rows > 0:
+                stage = consume(stage, with_k_range(tile, operands.tokens, groups), warp, operands, results)
+                tile = stage.wait_for_tile()
+            return
+
+        give_registers()
+        schedule = first_schedule(operands.weights)
+        if warp == warps.weight_warp:
+            load_weights(stage, schedule, operands, groups)
+        elif warp < warps.weight_warp:
+            load_tokens(stage, schedule, operands, groups)
+        elif warp == warps.weight_warp + 1 and elect_one():
+            fence_each_stage(stage)
+        finish_copies()
+
+    return kernel
+
+
+def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
+    """For many rows. Each warpgroup multiplies 64 tokens by two panels of weights."""
+    columns = config.panel_columns
+    panel_bytes = columns * SWIZZLE_BYTES
+    product = _product(config, columns)
+    wait = wgmma.wait(columns)
+    wait_for_last_stage = wgmma.wait(columns, pending=2)
+    zeros = repeated(columns // 2)
+    read_scales = wide.scale_reader(config)
+    finish = wide.finisher(config, epilogue)
+
+    @device_function
+    def token_tile(stage: Stage, warp: int) -> int:
+        return int32(stage.operands() + config.shared.weight_bytes + (warp >> 2) * wgmma.ROWS * SWIZZLE_BYTES)
+
+    @device_function
+    def promoting_mainloop(stage: Stage, bytes_left: int, warp: int, row: int) -> tuple[Stage, wide.PanelPair]:
+        """FP8: each stage's product is scaled and added in float32. The panels take turns with one set of registers."""
+        partial = zeros(float32(0))
+        first = second = WideFragment(partial)
+        while bytes_left > 0:
+            tokens = token_tile(stage, warp)
+            first_scales, second_scales = read_scales(stage, row, 0)
+            partial = wait(product(partial, tokens, stage.operands()))
+            first = wide.promote(first, partial, first_scales)
+            partial = product(partial, tokens, int32(stage.operands() + panel_bytes))
+            next_is_full = stage.next().is_full()  # Asking takes a while, which the product hides.
+            partial = wait(partial)
+            stage.release()
+            second = wide.promote(second, partial, second_scales)
+            stage = stage.next()
+            bytes_left = int32(bytes_left - SWIZZLE_BYTES)
+            if not next_is_full and bytes_left > 0:
+                stage.wait_full()
+        return stage, (first, second)
+
+    @device_function
+    def chaining_mainloop(stage: Stage, bytes_left: int, warp: int, row: int) -> tuple[Stage, wide.PanelPair]:
+        """16-bit types: the sums stay in the tensor cores, and one stage's products start before the last's end."""
+        first = second = zeros(float32(0))
+        previous = stage
+        byte = int32(0)
+        while True:  # A path round the loop would set the sums before the last wait, which serialises the products.
+            stage.wait_full()
+            first = product(first, token_tile(stage, warp), stage.operands())
+            second = product(second, token_tile(stage, warp), int32(stage.operands() + panel_bytes))
+            second = wait_for_last_stage(second)
+            if byte > 0:
+                previous.release()
+            previous = stage
+            stage = stage.next()
+            byte = int32(byte + SWIZZLE_BYTES)
+            if byte >= bytes_left:
+                break
+        first = wait(first)
+        second = wait(second)
+        previous.release()
+        return stage, (WideFragment(first), WideFragment(second))
+
+    mainloop = promoting_mainloop if config.spec.promoted else chaining_mainloop
+
+    @device_function
+    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
+        bytes_left = tile.k_bytes()
+        if (warp >> 2) * wgmma.ROWS >= tile.rows:
+            return pass_over(stage, bytes_left)
+        row = int32(FRAGMENT_ROWS * warp + (lane_index() >> 2))
+        stage, sums = mainloop(stage, bytes_left, warp, row)
+        if FRAGMENT_ROWS * warp < tile.rows:
+            finish(sums, row, tile.column_tile, tile, operands, results)
+        return stage
+
+    return consume
+
+
+def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer:
+    """For few rows, or weights that are decoded. Each warpgroup multiplies 64 rows of weights by all the tokens."""
+    shape = config.shape
+    promoted = config.spec.promoted
+    k_blocks = tuple(range(config.k_blocks))
+    product = _product(config, shape.rows)
+    wait = wgmma.wait(shape.rows)
+    zeros = repeated(shape.rows // 2)
+    zeros_for_each_k_block = repeated(len(k_blocks), shape.rows // 2)
+    read_scales = swapped.scale_reader(config)
+    load_terms, finish = swapped.finisher(config, epilogue)
+
+    @device_function
+    def start_k_block(sums: Floats, k_block: int, stage: Stage) -> Floats:
+        weights = stage.operands() + k_block * shape.columns * SWIZZLE_BYTES
+        tokens = stage.operands() + config.shared.weight_bytes + k_block * shape.rows * SWIZZLE_BYTES
+        return product(sums, int32(weights), int32(tokens))
+
+    @device_function
+    def plain_mainloop(stage: Stage, bytes_left: int, warp: int) -> tuple[Stage, SwappedFragment]:
+        sums = SwappedFragment(zeros(float32(0)))
+        partials = zeros_for_each_k_block(float32(0))
+        while bytes_left > 0:
+            stage.wait_full()
+            if promoted:
+                partials = each(start_k_block, partials, k_blocks, stage)
+                scales = each(read_scales, k_blocks, stage, bytes_left)
+                partials = each(wait, partials)
+                stage.release()
+                sums = fold(swapped.promote, sums, partials, scales)
+            else:
+                sums = SwappedFragment(wait(fold(start_k_block, sums.values, k_blocks, stage)))
+                stage.release()
+            stage = stage.next()
+            bytes_left = int32(bytes_left - config.stage_k_bytes)
+        return stage, sums
+
+    mainloop = decoding_mainloop(config) if config.spec.decoded else plain_mainloop
+
+    @device_function
+    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
+        bytes_left = tile.k_bytes()
+        terms = load_terms(tile, warp, operands)
+        stage, sums = mainloop(stage, bytes_left, warp)
+        finish(sums, terms, tile, operands, results)
+        return stage
+
+    return consume
+
+
+def _product(config: GemmConfig, n: int) -> Callable[[Floats, int, int], Floats]:
+    """Starts one k-block's product of the tiles at two shared addresses. One that is promoted replaces the sums."""
+    spec = config.spec
+    mn_major = spec.token_major == "MN", spec.weight_major == "MN"
+    if config.shape.swap_ab:
+        mn_major = mn_major[::-1]
+    return wgmma.product(spec.operand_types(config.shape.swap_ab), n, accumulate=not spec.promoted, mn_major=mn_major)

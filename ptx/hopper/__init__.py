@@ -1,1 +1,0 @@
-"""The grouped GEMM for sm_90."""
