@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from emulate.checks import flag, integer, one_of
 
-ARCHITECTURES = ("sm_90", "sm_100", "sm_120")
-# On these, only weights from GGUF files have a recipe.
-GGUF_ONLY_ARCHITECTURES = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_103", "sm_110", "sm_121")
 FP8 = frozenset({"e4m3", "e5m2"})
 F8F6F4 = FP8 | {"e3m2", "e2m3", "e2m1"}
 FP4_GROUP = 16

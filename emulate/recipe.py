@@ -1,6 +1,6 @@
 """How a layer computes, given how its weights are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
@@ -125,20 +125,20 @@ def gemm_arithmetic(weights: Format, recipe: Recipe) -> GemmArithmetic:
 def _scaling(activations: Format, weights: Format, accumulator: Accumulator) -> Scaling:
     if accumulator.block_scaled:
         return Scaling.IN_STEP
-    if _decodes_to_bf16(activations, weights):
+    if decodes_to_bf16(activations, weights):
         return Scaling.DECODED
     if _block_widths(activations, weights):
         return Scaling.PROMOTED
     return Scaling.DECODED if weights.block_type else Scaling.NONE  # Such blocks hold their own scales.
 
 
-def _decodes_to_bf16(activations: Format, weights: Format) -> bool:
+def decodes_to_bf16(activations: Format, weights: Format) -> bool:
     """Microscaling formats need not declare it: they lose nothing, and no tensor core scales them beside bf16."""
     return activations.element == "bf16" and (weights.decode_to == "bf16" or _microscaled_partner(weights) is not None)
 
 
 def _weight_element(activations: Format, weights: Format) -> str:
-    return "bf16" if _decodes_to_bf16(activations, weights) else weights.element_type.name
+    return "bf16" if decodes_to_bf16(activations, weights) else weights.element_type.name
 
 
 def _block_widths(*formats: Format) -> tuple[int, ...]:
@@ -149,11 +149,19 @@ def each_gemm(recipe: Recipe | Recipes) -> Recipes:
     return recipe if isinstance(recipe, Recipes) else Recipes(recipe, recipe, recipe)
 
 
+def has_recipe(weights: Format, arch: str) -> bool:
+    return arch in _architectures_for(weights)
+
+
+def _architectures_for(weights: Format) -> Collection[str]:
+    return ARCHITECTURES if weights.gguf else ARCHITECTURES_WITH_RECIPES
+
+
 def resolve_recipe(recipe: Recipe | None, weight_format: Format, arch: str) -> Recipe:
     """The recipe with its defaults filled in, for one GEMM."""
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"recipe is {recipe!r}; it must be a Recipe or None")
-    one_of("arch", arch, ARCHITECTURES if weight_format.gguf else ARCHITECTURES_WITH_RECIPES)
+    one_of("arch", arch, _architectures_for(weight_format))
     return _resolve(recipe or Recipe(), weight_format, architecture_named(arch))
 
 
@@ -231,10 +239,6 @@ def _default_interval(activations: Format, weights: Format) -> int | None:
     return _FP8_PROMOTION if scaled and {activations.element, weights.element} <= FP8 else None
 
 
-def decodes(activations: Format, weights: Format) -> bool:
-    return _decodes_to_bf16(activations, weights)
-
-
 def _in_full(recipe: Recipe, weights: Format) -> str:
     return f"weights {weights}{', decoded to bf16' * gemm_arithmetic(weights, recipe).decodes_to_bf16}; {recipe}"
 
@@ -255,7 +259,3 @@ def describe(recipes: Recipes, formats: Sequence[Format], *, brief: bool = False
     text = " | ".join(dict.fromkeys(texts))
     shared = describe(recipes.shared, formats[3:], brief=brief) if recipes.shared else text
     return text if shared == text else f"{text} | shared expert: {shared}"
-
-
-def result_dtype(weight_format: Format) -> np.dtype:
-    return weight_format.result_dtype

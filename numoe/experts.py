@@ -6,7 +6,7 @@ from typing import Any
 from emulate.activations import Activation, resolve_activation
 from emulate.checks import flag, integer
 from emulate.formats import Format, resolve_formats, stored_forms
-from emulate.recipe import Recipe, decodes
+from emulate.recipe import Recipe, decodes_to_bf16
 from numoe.arrays import checks
 from numoe.arrays.stored import store
 from numoe.arrays.tensor import BFLOAT16, Tensor, half
@@ -187,7 +187,7 @@ class Experts:
         max_tokens = integer("max_tokens", max_tokens, 0)
         check_device(device)
         plan = self.planner.plan(backend, arch, recipe, device)
-        plan.backend.warmup(None, plan.weights, plan.recipes, max_tokens)
+        plan.backend.warmup(plan, max_tokens)
 
     def refresh(self) -> None:
         """As `Quantized.refresh`, for the matrices and the biases."""
@@ -210,7 +210,8 @@ class Experts:
         changed = [new.format for old, new in zip(self.matrices, matrices, strict=True) if new is not old]
         if recipe is None or not changed:
             return recipe
-        return recipe if recipe.activations and all(decodes(recipe.activations, new) for new in changed) else None
+        carries_over = recipe.activations and all(decodes_to_bf16(recipe.activations, new) for new in changed)
+        return recipe if carries_over else None
 
     @property
     def format_name(self) -> str:
@@ -267,7 +268,7 @@ def fused_experts(
     output = call.output(shape, dtype, target)
     if not call.in_place:
         ids_tensor, weights_tensor = call.take(ids_tensor), call.take(weights_tensor)
-    plan.backend.fused_experts(call.memory, rows, plan.weights, ids_tensor, weights_tensor, recipes, tactic, output)
+    plan.backend.fused_experts(call.memory, rows, plan, ids_tensor, weights_tensor, tactic, output)
     return call.finish(output, target, out)
 
 

@@ -15,7 +15,8 @@ from numoe.arrays.tensor import FLOAT32, Tensor
 from numoe.engine.backends import check_device, check_tactic
 from numoe.engine.call import Call, check_out
 from numoe.engine.emulated import as_network, as_shared_expert
-from numoe.engine.planner import Plan, Planner, StoredRouter
+from numoe.engine.planner import Planner, StoredRouter
+from numoe.engine.protocol import Plan
 from numoe.engine.routing import RoutingFunction, call_routing, check_routing, route_tokens
 from numoe.experts import Experts
 from numoe.quantized import as_array, as_array_in
@@ -137,10 +138,10 @@ class MoELayer(BaseLayer):
         output, rows = call.output(tokens.shape, tokens.dtype, target), call.take_rows(tokens)
         assert plan.router is not None
         if self.routing_function is None:
-            plan.backend.layer(call.memory, rows, plan.router, plan.weights, plan.recipes, tactic, output)
+            plan.backend.layer(call.memory, rows, plan, tactic, output)
         else:
             _, ids, factors = route_tokens(call, rows, plan.router, self.routing_function)
-            plan.backend.fused_experts(call.memory, rows, plan.weights, ids, factors, plan.recipes, tactic, output)
+            plan.backend.fused_experts(call.memory, rows, plan, ids, factors, tactic, output)
         return call.finish(output, target, out)
 
     def warmup(
@@ -156,7 +157,7 @@ class MoELayer(BaseLayer):
         max_tokens = integer("max_tokens", max_tokens, 0)
         check_device(device)
         plan = self.plan(backend, arch, recipe, device)
-        plan.backend.warmup(plan.router, plan.weights, plan.recipes, max_tokens)
+        plan.backend.warmup(plan, max_tokens)
 
     def oracle(self, x: Any) -> Any:
         """The layer in float64 on the dequantised weights, router included. It is computed on the host."""

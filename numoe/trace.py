@@ -8,8 +8,7 @@ from emulate.recipe import Recipes
 from emulate.routing import Routing
 from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor
 from numoe.engine.call import Call
-from numoe.engine.planner import Plan
-from numoe.engine.protocol import ExpertWeights, Router, Shared
+from numoe.engine.protocol import ExpertWeights, Plan, Router, Shared
 from numoe.engine.routing import RoutingFunction, route_tokens
 from numoe.quantized import as_array_in, quantized_result
 
@@ -28,7 +27,7 @@ def trace_stages(
     else:
         assert plan.recipes.shared is not None
         stages |= shared_stages(call, tokens, experts.shared, plan.recipes.shared, tactic)
-        backend.fused_experts(memory, tokens, experts, ids, weights, plan.recipes, tactic, output)
+        backend.fused_experts(memory, tokens, plan, ids, weights, tactic, output)
 
     down, positions = memory.read(stages["down"]), memory.read(stages["positions"])
     slots = np.take(down, positions, axis=0)

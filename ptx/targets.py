@@ -14,6 +14,7 @@ class Target:
     name: str
     shared_bytes: int  # The most that a block can have.
     mainloop: str | None = None  # Of its tensor-core GEMMs: "wgmma", "tcgen05" or "mma_sync". None if it has none yet.
+    ran_on_silicon: bool = False  # Whether those GEMMs have been checked on such a GPU.
     specific: bool = False  # Whether code is built for it alone, as "sm_90a" is, with instructions that others lack.
     dependent_launch: bool = False  # Whether a kernel may start before the previous one ends.
     tma_destination: str | None = None  # The state space that TMA's copies name; None without TMA.
@@ -43,6 +44,7 @@ _HOPPER = Target(
     name="sm_90",
     shared_bytes=227 * _KIB,
     mainloop="wgmma",
+    ran_on_silicon=True,
     specific=True,
     dependent_launch=True,
     tma_destination="shared::cluster",
@@ -52,6 +54,7 @@ _BLACKWELL = replace(
     _HOPPER,
     name="sm_100",
     mainloop="tcgen05",
+    ran_on_silicon=False,
     converts_fp4=True,
     pads_fp4=True,
     has_float_pairs=True,

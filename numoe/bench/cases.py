@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emulate.formats import PRESETS, resolve_format
+from emulate.architectures import DEFAULT_ARCH
 from emulate.recipe import resolve_recipe
 
 # Ceilings measured on an H100 80GB HBM3: plain reads, and cuBLAS's dense GEMM (with block scales for FP8).
@@ -118,7 +119,7 @@ def floor_us(case: BenchCase, ids: np.ndarray) -> float:
     shape, (gate, down) = case.shape, map(resolve_format, weight_formats(case.format))
     rows = rows_per_expert(ids, shape.experts)
     expert_bits = 2 * gate.stored_bits((shape.width, shape.hidden)) + down.stored_bits((shape.hidden, shape.width))
-    activation_bits = resolve_recipe(None, gate, "sm_90").activations.element_type.bits
+    activation_bits = resolve_recipe(None, gate, DEFAULT_ARCH).activations.element_type.bits
     token_bits = 16 if case.whole_layer else min(activation_bits, 16)
     tokens_read = np.count_nonzero((ids < shape.experts).any(axis=1))
     bits = np.count_nonzero(rows) * expert_bits + shape.hidden * (tokens_read * token_bits + case.tokens * 16)

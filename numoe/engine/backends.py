@@ -1,20 +1,16 @@
 """Which backend a call runs on."""
 
-import sys
-import traceback
-import warnings
 from collections.abc import Callable
-from itertools import takewhile
 
-from emulate.accumulators import ARCHITECTURES, GGUF_ONLY_ARCHITECTURES
+from emulate.architectures import ARCHITECTURES, DEFAULT_ARCH
 from emulate.checks import integer, one_of
+from numoe.engine import devices
+from numoe.engine.caller import warn_caller
 from numoe.engine.emulated import emulate_backend
 from numoe.engine.protocol import Backend
 from numoe.tactics.table import FMA_TACTICS, names
 
 BACKENDS = ("auto", "cuda", "interpret", "emulate")
-DEFAULT_ARCH = "sm_90"
-EVERY_ARCH = ARCHITECTURES + GGUF_ONLY_ARCHITECTURES
 
 Refusal = Callable[[Backend], str | None]  # Why a backend cannot do the job at hand; None if it can.
 
@@ -25,14 +21,14 @@ def choose_backend(name: str, arch: str | None, device: int | None, refusal: Ref
     """The backend that `name` stands for. `device` is the GPU that the call's arrays are on, if any."""
     one_of("backend", name, BACKENDS)
     if arch is not None:
-        one_of("arch", arch, EVERY_ARCH)
+        one_of("arch", arch, ARCHITECTURES)
     if name == "auto" and (on_gpu := _gpu_or_none(arch, device, refusal)):
         return on_gpu
     backend: Backend
     if name == "cuda":
         backend = _gpu_backend(arch, device)
     elif name == "interpret":
-        backend = _interpret_backend(arch or DEFAULT_ARCH)
+        backend = devices.interpret_backend(arch or DEFAULT_ARCH)
     else:
         backend = emulate_backend(arch or DEFAULT_ARCH)
     if reason := refusal(backend):
@@ -53,12 +49,6 @@ def check_tactic(tactic: str) -> None:
     one_of("tactic", tactic, (*names(), *FMA_TACTICS))
 
 
-def _interpret_backend(arch: str) -> Backend:
-    from numoe.engine.devices import interpret_backend
-
-    return interpret_backend(arch)
-
-
 def _gpu_backend(arch: str | None, device: int | None) -> Backend:
     from ptx.runtime.cuda import gpus, why_no_gpu
 
@@ -67,10 +57,7 @@ def _gpu_backend(arch: str | None, device: int | None) -> Backend:
     gpu = gpus()[device or 0]
     if arch not in (None, gpu.arch):
         raise ValueError(f"arch is {arch!r}, but the {gpu.name} is {gpu.arch}; backend 'emulate' takes any")
-
-    from numoe.engine.devices import cuda_backend
-
-    return cuda_backend(gpu.ordinal, gpu.arch)
+    return devices.cuda_backend(gpu.ordinal, gpu.arch)
 
 
 def _gpu_or_none(arch: str | None, device: int | None, refusal: Refusal) -> Backend | None:
@@ -91,9 +78,3 @@ def _gpu_or_none(arch: str | None, device: int | None, refusal: Refusal) -> Back
         _warned_of.add(reason)
         warn_caller(f"numoe is using the CPU emulator instead of the GPU: {reason}")
     return None
-
-
-def warn_caller(message: str) -> None:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = sum(1 for _ in takewhile(lambda module: module.startswith("numoe."), modules))
-    warnings.warn(message, RuntimeWarning, stacklevel=inside + 1)

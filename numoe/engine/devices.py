@@ -1,14 +1,14 @@
-"""The backends that run compiled kernels. This file imports anywhere; the others need a CUDA extra."""
+"""The backends that run compiled kernels. This file imports anywhere; what it loads needs a CUDA extra."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-from emulate.accumulators import ARCHITECTURES
-from numoe.engine.backends import EVERY_ARCH, warn_caller
+from emulate.architectures import ARCHITECTURES
+from numoe.engine.caller import warn_caller
 from numoe.engine.protocol import Backend
-from ptx.device import interpreter_seed
-
-__all__ = ["cuda_backend", "interpret_backend", "interpreter_seed"]
+from numoe.tactics.table import presets_with_kernels
+from ptx.device import Device
+from ptx.targets import target_named
 
 
 @cache
@@ -17,7 +17,7 @@ def cuda_backend(ordinal: int, arch: str) -> Backend:
     from ptx.runtime.cuda.device import CudaDevice
 
     backend = _kernel_backend(arch)("cuda", CudaDevice(gpus()[ordinal]), ordinal)
-    if arch in ARCHITECTURES and arch != "sm_90":
+    if presets_with_kernels(arch) and not target_named(arch).ran_on_silicon:
         _warn_of_no_silicon(arch)
     return backend
 
@@ -37,11 +37,11 @@ def interpret_backend(arch: str) -> Backend:
     return _kernel_backend(arch)("interpret", InterpretedDevice(arch), None)
 
 
-def _kernel_backend(arch: str) -> Any:
-    if arch not in EVERY_ARCH:
+def _kernel_backend(arch: str) -> Callable[[str, Device, int | None], Backend]:
+    if arch not in ARCHITECTURES:
         raise ValueError(f"there are no kernels for {arch}, only for {', '.join(ARCHITECTURES)}")
     try:
-        from numoe.engine.gguf.backend import GgufBackend
+        from numoe.engine.kernel_backend import KernelBackend
         from numoe.ops.compiled import kernel_source
 
         kernel_source()  # Asks the compilers for their versions, and so finds out if they are there.
@@ -50,4 +50,4 @@ def _kernel_backend(arch: str) -> Any:
         raise RuntimeError(
             f"kernels cannot be compiled ({reason}); install numoe with the cu12 or cu13 extra"
         ) from error
-    return GgufBackend
+    return KernelBackend

@@ -11,11 +11,12 @@ from emulate.activations import Resolved
 from emulate.formats import Format, quantizers
 from emulate.layer import pipeline, steps
 from emulate.layer.experts import Biases, Network, SharedExpert
-from emulate.recipe import Recipe, Recipes
+from emulate.recipe import Recipe
 from emulate.routing import Routing
 from numoe.arrays.host import HOST, host_array, host_tensor
 from numoe.arrays.tensor import BFLOAT16, FLOAT32, INT32, Encoded, Memory, Tensor
-from numoe.engine.protocol import Backend, ExpertWeights, Router, Shared
+from numoe.engine.layouts import AS_STORED, WeightLayout
+from numoe.engine.protocol import Backend, ExpertWeights, Plan, Shared
 
 
 def as_arrays(encoded: Encoded) -> quantizers.Encoded:
@@ -70,11 +71,8 @@ class EmulatedBackend:
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
         return _as_tensors(quantizers.quantize(host_array(x), format))
 
-    def arrange(self, memory: Any, weights: Encoded) -> Encoded:
-        return weights
-
-    def repack(self, memory: Any, weights: Encoded) -> Encoded:
-        return weights
+    def layout(self, weights: Format, recipe: Recipe) -> WeightLayout:
+        return AS_STORED
 
     def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return host_tensor(routers.router_logits(host_array(x), host_array(weight), self.arch, _array(bias)))
@@ -112,43 +110,36 @@ class EmulatedBackend:
         self,
         memory: Memory,
         x: Tensor | Encoded,
-        experts: ExpertWeights,
+        plan: Plan,
         ids: Tensor,
         weights: Tensor,
-        recipe: Recipes,
         tactic: str | None,
         out: Tensor,
     ) -> None:
-        tokens, (gate, up, down, activation, biases) = _tokens(x), as_network(experts)
-        shared = as_shared_expert(experts.shared, tokens, partial(routers.shared_weights, arch=self.arch))
+        tokens = _tokens(x)
+        gate, up, down, activation, biases = as_network(plan.weights)
+        shared = as_shared_expert(plan.weights.shared, tokens, partial(routers.shared_weights, arch=self.arch))
         slots = host_array(ids), host_array(weights)
         y = pipeline.fused_experts(
-            tokens, gate, up, down, *slots, recipe, activation, out.dtype, biases=biases, shared=shared
+            tokens, gate, up, down, *slots, plan.recipes, activation, out.dtype, biases=biases, shared=shared
         )
         HOST.write(out, y)
 
-    def layer(
-        self,
-        memory: Memory,
-        x: Tensor,
-        router: Router,
-        experts: ExpertWeights,
-        recipe: Recipes,
-        tactic: str | None,
-        out: Tensor,
-    ) -> None:
+    def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> None:
+        router = plan.router
+        assert router is not None
         logits = self.router_logits(memory, x, router.weight, router.bias)
         ids, weights = self.route(memory, logits, router.routing, router.selection_bias)
-        self.fused_experts(memory, x, experts, ids, weights, recipe, tactic, out)
+        self.fused_experts(memory, x, plan, ids, weights, tactic, out)
 
-    def warmup(self, router: Router | None, experts: ExpertWeights, recipe: Recipes, max_tokens: int) -> None:
+    def warmup(self, plan: Plan, max_tokens: int) -> None:
         """One token has Numba compile the emulator's loops."""
-        shape = (1, experts.gate.shape[2])
+        shape = (1, plan.weights.gate.shape[2])
         x, out = host_tensor(np.ones(shape, BFLOAT16)), HOST.empty(shape, BFLOAT16)
-        if router is not None:
-            return self.layer(HOST, x, router, experts, recipe, None, out)
+        if plan.router is not None:
+            return self.layer(HOST, x, plan, None, out)
         ids, weights = host_tensor(np.zeros((1, 1), INT32)), host_tensor(np.ones((1, 1), FLOAT32))
-        self.fused_experts(HOST, x, experts, ids, weights, recipe, None, out)
+        self.fused_experts(HOST, x, plan, ids, weights, None, out)
 
 
 @cache

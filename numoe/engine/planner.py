@@ -1,22 +1,23 @@
 """What is settled for some weights and one choice of options: the backend, the recipes and the weights' copies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from emulate.accumulators import ARCHITECTURES
 from emulate.activations import Resolved
-from emulate.recipe import Recipe, Recipes, resolve_recipe
+from emulate.architectures import ARCHITECTURES_WITH_RECIPES
+from emulate.recipe import Recipe, Recipes, has_recipe, resolve_recipe
 from emulate.routing import Routing
 from numoe.arrays.copies import tensors_in, watch_for
 from numoe.arrays.host import HOST
 from numoe.arrays.place import Place
-from numoe.arrays.sources import Source, Watch
+from numoe.arrays.sources import Source
 from numoe.arrays.stored import StoredArray, StoredMatrix
 from numoe.arrays.tensor import Encoded, Tensor
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import memory_of
-from numoe.engine.protocol import Backend, ExpertWeights, Router, Shared
+from numoe.engine.protocol import Backend, ExpertWeights, Plan, Router, Shared
+from numoe.tactics.table import sums_by_fma
 
 
 class StoredExperts(NamedTuple):
@@ -41,8 +42,8 @@ class StoredExperts(NamedTuple):
             return given or self.recipe
         return replace(self.recipe, **{name: value for name, value in vars(given).items() if value is not None})
 
-    def for_backend(self, backend: Backend, shared: Shared | None = None) -> ExpertWeights:
-        gate, up, down = (weights_for(matrix, backend) for matrix in self.matrices)
+    def for_backend(self, backend: Backend, recipes: Recipes, shared: Shared | None = None) -> ExpertWeights:
+        gate, up, down = map(weights_for, self.matrices, [backend] * 3, recipes[:3])
         gate_bias, up_bias, down_bias = (resident(bias, backend) for bias in self.biases)
         return ExpertWeights(gate, up, down, self.activation, gate_bias, up_bias, down_bias, shared)
 
@@ -67,15 +68,6 @@ class StoredRouter(NamedTuple):
         return Router(weight, self.routing, resident(self.selection_bias, backend), resident(self.bias, backend))
 
 
-@dataclass(eq=False, slots=True)
-class Plan:
-    backend: Backend
-    recipes: Recipes
-    weights: ExpertWeights
-    router: Router | None
-    watch: Watch | None  # None if its copies are good for one call only.
-
-
 class Planner:
     """For routed experts, and perhaps their router and a shared expert."""
 
@@ -93,7 +85,7 @@ class Planner:
         self.arrays += filter(None, [shared_gate])
         self.sources: list[Source] = list(dict.fromkeys(array.source for array in self.arrays))
         self._choices: dict[tuple[object, ...], tuple[Backend, Recipes]] = {}
-        self._by_choice: dict[tuple[Backend, Recipes], Plan] = {}  # Prepared launches hold for one recipe.
+        self._by_choice: dict[tuple[Backend, Recipes], Plan] = {}
         self._by_options: dict[tuple[object, ...], Plan] = {}
 
     def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
@@ -129,14 +121,17 @@ class Planner:
         return chosen, Recipes(gate, up, down, Recipes(*shared) if shared else None)
 
     def _current(self, backend: Backend, recipes: Recipes) -> Plan:
-        shared = self._shared and Shared(self._shared.for_backend(backend), resident(self._shared_gate, backend))
-        weights, router = self._routed.for_backend(backend, shared), self._router and self._router.for_backend(backend)
+        shared = None
+        if self._shared is not None and recipes.shared is not None:
+            shared = Shared(self._shared.for_backend(backend, recipes.shared), resident(self._shared_gate, backend))
+        weights = self._routed.for_backend(backend, recipes, shared)
+        router = self._router and self._router.for_backend(backend)
         watch = watch_for((weights, router), self.sources, memory_of(self._routed.place, backend))
         old = self._by_choice.get((backend, recipes))
         if old is None or watch is None:
             return Plan(backend, recipes, weights, router, watch)
         if _memory_read((old.weights, old.router)) != _memory_read((weights, router)):  # Else its launches still hold.
-            old.weights, old.router = weights, router
+            old.weights, old.router, old.launches = weights, router, {}
         old.watch = watch
         return old
 
@@ -150,13 +145,9 @@ def check_recipe(recipe: Recipe | None) -> None:
         raise TypeError(f"recipe is {recipe!r}; it must be a Recipe or None")
 
 
-def weights_for(matrix: StoredMatrix, backend: Backend) -> Encoded:
-    """A matrix where the backend computes, in the layout that it reads."""
-    memory, layout = memory_of(matrix.place, backend), (backend.name, backend.arch)
-    if matrix.format.gguf and backend.name != "emulate":  # Only the repacked copy goes to a GPU.
-        return matrix.derived(layout, memory, lambda memory: backend.repack(memory, matrix.on_host()))
-    plain = matrix.on(memory)
-    return matrix.derived(layout, memory, lambda memory: backend.arrange(memory, plain))
+def weights_for(matrix: StoredMatrix, backend: Backend, recipe: Recipe) -> Encoded:
+    """A matrix where the backend computes, in the layout that it reads under a resolved recipe."""
+    return backend.layout(matrix.format, recipe).of(matrix, memory_of(matrix.place, backend))
 
 
 def resident(array: StoredArray | None, backend: Backend) -> Tensor | None:
@@ -179,18 +170,20 @@ def choose_for_weights(
         device = place.device
 
     def refusal(candidate: Backend) -> str | None:
-        are_gguf = {bool(weights.format.gguf) for weights, *_ in gemms}
-        if candidate.arch not in ARCHITECTURES and False in are_gguf:
-            return f"only GGUF types run on {candidate.arch}; other formats need {', '.join(ARCHITECTURES)}"
-        if candidate.name != "emulate" and len(are_gguf) > 1:
+        if not all(has_recipe(weights.format, candidate.arch) for weights, *_ in gemms):
+            others = ", ".join(ARCHITECTURES_WITH_RECIPES)
+            return f"only GGUF types run on {candidate.arch}; other formats need {others}"
+        by_fma = set()
+        for weights, activation, given in gemms:
+            recipe = resolve_recipe(given, weights.format, candidate.arch)
+            if reason := candidate.refusal(weights.format, recipe, activation):
+                return reason
+            by_fma.add(sums_by_fma(weights.format, recipe))
+        if candidate.name != "emulate" and len(by_fma) > 1:
             return (
                 "no kernel takes GGUF types and other formats in one layer; "
                 "16-bit weights can be given as 'gguf_bf16' or 'gguf_f16'"
             )
-        reasons = (
-            candidate.refusal(weights.format, resolve_recipe(recipe, weights.format, candidate.arch), activation)
-            for weights, activation, recipe in gemms
-        )
-        return next(filter(None, reasons), None)
+        return None
 
     return choose_backend(backend, arch, device, refusal)

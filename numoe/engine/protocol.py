@@ -7,12 +7,14 @@ from emulate.activations import Resolved
 from emulate.formats import Format
 from emulate.recipe import Recipe, Recipes
 from emulate.routing import Routing
+from numoe.arrays.sources import Watch
 from numoe.arrays.tensor import Encoded, Memory, Tensor
+from numoe.engine.layouts import WeightLayout
 
 
 @dataclass(frozen=True, eq=False)
 class ExpertWeights:
-    """A layer's experts on one device. It is made once per device, so a backend can keep its plans in `prepared`."""
+    """A layer's experts on one device. Each matrix is in the layout that its kernels read."""
 
     gate: Encoded  # [E, I, H]
     up: Encoded  # [E, I, H]
@@ -22,7 +24,6 @@ class ExpertWeights:
     up_bias: Tensor | None = None  # float32 [E, I]
     down_bias: Tensor | None = None  # float32 [E, H]
     shared: "Shared | None" = None
-    prepared: dict[Any, Any] = field(default_factory=dict)
 
 
 class Shared(NamedTuple):
@@ -42,6 +43,18 @@ class Router:
     bias: Tensor | None = None  # float32 [E]
 
 
+@dataclass(eq=False, slots=True)
+class Plan:
+    """What is settled for some weights and one recipe on one backend."""
+
+    backend: "Backend"
+    recipes: Recipes
+    weights: ExpertWeights
+    router: Router | None
+    watch: Watch | None  # None if its copies are good for one call only.
+    launches: dict[Any, Any] = field(default_factory=dict)  # What the backend has prepared for this plan's calls.
+
+
 class Backend(Protocol):
     """The stages of a layer, and the two calls that may fuse them. Results not named `out` come from `memory`."""
 
@@ -58,11 +71,8 @@ class Backend(Protocol):
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
         """x is [rows, columns] or [E, rows, columns]."""
 
-    def arrange(self, memory: Any, weights: Encoded) -> Encoded:
-        """Weights that are of no GGUF type, as this backend reads them. If that takes a copy, the caller keeps it."""
-
-    def repack(self, memory: Any, weights: Encoded) -> Encoded:
-        """Weights of a GGUF type, from the host, as this backend reads them."""
+    def layout(self, weights: Format, recipe: Recipe) -> WeightLayout:
+        """The one in which this backend reads a matrix for a GEMM that it does not refuse."""
 
     def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
@@ -85,7 +95,7 @@ class Backend(Protocol):
         tactic: str | None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """16-bit [rows, N]. `bias` is float32 [E, N]. Rows outside every group are zero."""
+        """[rows, N], in the recipe's result type. `bias` is float32 [E, N]. Rows outside every group are zero."""
 
     def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded: ...
 
@@ -95,24 +105,14 @@ class Backend(Protocol):
         self,
         memory: Memory,
         x: Tensor | Encoded,
-        experts: ExpertWeights,
+        plan: Plan,
         ids: Tensor,
         weights: Tensor,
-        recipe: Recipes,
         tactic: str | None,
         out: Tensor,
     ) -> None: ...
 
-    def layer(
-        self,
-        memory: Memory,
-        x: Tensor,
-        router: Router,
-        experts: ExpertWeights,
-        recipe: Recipes,
-        tactic: str | None,
-        out: Tensor,
-    ) -> None: ...
+    def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> None: ...
 
-    def warmup(self, router: Router | None, experts: ExpertWeights, recipe: Recipes, max_tokens: int) -> None:
+    def warmup(self, plan: Plan, max_tokens: int) -> None:
         """Compiles and loads every kernel that a call with up to `max_tokens` tokens of any dtype may launch."""

@@ -24,7 +24,7 @@ from ptx.language import device_function, int32, int64, select
 
 _THREADS = 256
 _WARPS = _THREADS // WARP
-_E4M3_SIGN = 0x80
+E4M3_SIGN = 0x80
 _FP4_SIGNS = 0x88888888
 
 
@@ -53,7 +53,7 @@ def copy_codes(program: Program, memory: Memory | Program, x: Encoded, multiple:
 
 @device_function
 def _signs_of(address: int, live: bool) -> int:
-    return select(load_byte_if(0, address, live) >= _E4M3_SIGN, int32(_FP4_SIGNS), 0)
+    return select(load_byte_if(0, address, live) >= E4M3_SIGN, int32(_FP4_SIGNS), 0)
 
 
 @compiled_as_is(_THREADS, "copy_codes")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emulate.formats import Format
 from emulate.integers import ceil_div
 from numoe.arrays.tensor import Encoded, Memory, Tensor
 from numoe.ops.arguments import scales_of
@@ -38,6 +39,12 @@ class ScalePacking(NamedTuple):
     words: int
 
 
+def scale_span(format: Format) -> int:
+    """How much of K one packed scale stands for. A coarser stored one is repeated."""
+    assert format.scale is not None
+    return _SPAN_AND_MASK[format.scale][0]
+
+
 def pack_scales(program: Program, memory: Memory | Program, x: Encoded, tile_rows: int, words: int) -> Tensor:
     """Bytes [..., tiles, bytes], taken from `memory`, with so many words for each row."""
     assert x.format.block is not None and x.format.scale is not None
@@ -52,6 +59,20 @@ def pack_scales(program: Program, memory: Memory | Program, x: Encoded, tile_row
     arguments = scales_of(x.scales), pointer(packed), packing, math.prod(matrices)
     program.launch(_pack_scales(program.device.arch), blocks, *arguments)
     return packed
+
+
+def unpack_scales(packed: np.ndarray, format: Format, shape: tuple[int, ...], tile_rows: int) -> np.ndarray:
+    """The plain scales of weights [E, N, K], without their signs. The order is that of `ptx.gemm.layout`, inverted."""
+    assert format.block is not None
+    experts, rows, depth = shape
+    height, width = format.block
+    span = scale_span(format)
+    # A word's place is [row in a quarter][quarter].
+    words = packed.reshape(experts, packed.shape[1], -1, tile_rows // 4, 4, WORD_SCALES).transpose(0, 1, 4, 3, 2, 5)
+    # Row 8j + 2q + b of each 32 holds the weights' row 8q + 2j + b.
+    row_scales = packed.shape[2] // tile_rows
+    plain = words.reshape(experts, -1, 4, 4, 2, row_scales).swapaxes(2, 3).reshape(experts, -1, row_scales)
+    return plain[:, :rows:height, : depth // span : width // span].copy().view(format.scale_dtype)
 
 
 @device_function

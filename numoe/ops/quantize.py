@@ -19,6 +19,7 @@ from ptx.instructions.memory import store_float_if
 from ptx.instructions.threads import block_index, thread_index, wait_for_previous_kernel
 from ptx.language import device_function, each, float32, fold, int32, int64
 
+QUANTIZED_PRESETS = ("fp8_block", "bf16", "fp16", "mxfp8", "mxfp4", "nvfp4")  # In either role, as is float32.
 _ROW_OFFSETS = tuple(range(0, SPAN, SPANS))
 _COLUMN_MULTIPLE = 32
 

@@ -15,8 +15,7 @@ from numoe.arrays.tensor import Tensor
 from numoe.checkpoints import read_layer
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
-from numoe.engine.planner import Plan
-from numoe.engine.protocol import Backend
+from numoe.engine.protocol import Backend, Plan
 from numoe.engine.routing import route_tokens
 from numoe.experts import Experts, Formats
 from numoe.layer import BaseLayer, MoELayer
@@ -181,7 +180,7 @@ def _slot_outputs(arrived: list[torch.Tensor], ids: torch.Tensor, call: Call, pl
     down = plan.weights.down
     output = call.output((len(ids), down.shape[1]), gemm_arithmetic(down.format, plan.recipes.down).result_dtype, None)
     slots = _taken(call, ids), _taken(call, torch.ones_like(ids, dtype=torch.float32))
-    plan.backend.fused_experts(call.memory, tokens, plan.weights, *slots, plan.recipes, None, output)
+    plan.backend.fused_experts(call.memory, tokens, plan, *slots, None, output)
     return call.finish(output, None, None)
 
 

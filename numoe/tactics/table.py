@@ -1,4 +1,4 @@
-"""The one table from weights, a recipe and an architecture to the tensor-core GEMMs that run them.
+"""The one table from weights, a recipe and an architecture to the GEMMs that run them.
 
 It follows from the presets and from what each mainloop takes. Refusals, tile choice and the self-test all read it.
 """
@@ -6,21 +6,26 @@ It follows from the presets and from what each mainloop takes. Refusals, tile ch
 from dataclasses import dataclass
 from functools import cache
 
+from emulate.accumulators import FLOAT32_FMA
 from emulate.architectures import ARCHITECTURES_WITH_RECIPES
 from emulate.checks import one_of
 from emulate.formats import PRESETS, Format, resolve_format, stored_forms
+from emulate.formats.ggml import TYPE_NAMES
 from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
 from numoe.tactics.tiles import Tactic, tactics_of
 from ptx.gemm.mainloops import has_kernel
 from ptx.gemm.spec import GemmSpec
 from ptx.targets import target_named
 
-FMA_TACTICS = PER_TOKEN, REQUEST_LISTS = "per_token", "request_lists"  # Of the kernels that use no tensor core.
+# The kernels that use no tensor core are the same on every architecture.
+FMA_TACTICS = PER_TOKEN, REQUEST_LISTS = "per_token", "request_lists"
+FMA_FORMATS = TYPE_NAMES
+_FMA_WEIGHTS = frozenset(map(resolve_format, FMA_FORMATS))
 
 
 @dataclass(frozen=True, eq=False)
 class GemmKernels:
-    """An entry of the table: one GEMM, in all its tiles."""
+    """An entry of the table: one GEMM on tensor cores, in all its tiles."""
 
     arch: str
     preset: str
@@ -55,15 +60,21 @@ def presets_with_kernels(arch: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(entry.preset for entry in entries(arch)))
 
 
+def sums_by_fma(weights: Format, recipe: Recipe) -> bool:
+    """Whether a GEMM, under a resolved recipe, belongs to the kernels that use no tensor core."""
+    return weights in _FMA_WEIGHTS and recipe.accumulator == FLOAT32_FMA
+
+
 def refusal(arch: str, weights: Format, recipe: Recipe | None = None) -> str | None:
-    """Why the table has no entry, if it has none."""
-    candidates = entries_for(arch, weights)
-    if not candidates:
+    """Why no kernel runs the GEMM, if none does."""
+    offered = [resolve_recipe(None, weights, arch)] if weights in _FMA_WEIGHTS else []
+    offered += [entry.recipe for entry in entries_for(arch, weights)]
+    if not offered:
         others = ", ".join(presets_with_kernels(arch))
         return f"no kernel takes weights in {weights} on {arch}" + f"; there are kernels for {others}" * bool(others)
     recipe = resolve_recipe(recipe, weights, arch)
-    if all(entry.recipe != recipe for entry in candidates):
-        listed = " or ".join(f"'{entry.recipe}'" for entry in candidates)
+    if recipe not in offered:
+        listed = " or ".join(f"'{each}'" for each in offered)
         return f"no kernel has the recipe '{recipe}'; the one for {weights} has {listed}"
     return None
 
@@ -73,13 +84,15 @@ def gemm_kernels(arch: str, weights: str | Format, recipe: Recipe | None = None)
     if reason := refusal(arch, weights, recipe):
         raise ValueError(reason)
     recipe = resolve_recipe(recipe, weights, arch)
+    if sums_by_fma(weights, recipe):
+        raise ValueError(f"{weights} is multiplied by float32 FMAs, which have no tiles of tensor cores")
     return next(entry for entry in entries_for(arch, weights) if entry.recipe == recipe)
 
 
 def names(arch: str | None = None, format: str | Format | None = None) -> tuple[str, ...]:
     """What `tactic=` takes on an architecture, for weights in a format. None stands for any but GGUF's types."""
     weights = None if format is None else resolve_format(format)
-    if weights is not None and weights.block_type:
+    if weights in _FMA_WEIGHTS:
         return FMA_TACTICS
     if arch is not None:
         one_of("arch", arch, ARCHITECTURES_WITH_RECIPES)

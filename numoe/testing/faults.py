@@ -13,6 +13,7 @@ from emulate.activations import Activation
 from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import Encoded, dequantize, quantize
 from emulate.layer import steps
+from emulate.architectures import DEFAULT_ARCH
 from emulate.recipe import resolve_recipe
 from numoe.experts import Experts
 from numoe.quantized import on_host
@@ -28,7 +29,7 @@ __all__ = [  # noqa: RUF022 (in the order of their numbers)
 ]
 
 _WEIGHTS = resolve_format("fp8_block")
-_RECIPE = resolve_recipe(None, _WEIGHTS, "sm_90")
+_RECIPE = resolve_recipe(None, _WEIGHTS, DEFAULT_ARCH)
 
 
 def _round_up(size: Any, multiple: int) -> Any:

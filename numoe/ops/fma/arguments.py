@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from emulate.formats.ggml import FLOAT_TYPES
-from numoe.arrays.tensor import Tensor
+from numoe.arrays.tensor import Encoded, Tensor
 from numoe.ops.arguments import StridedMatrix, strided_matrix
-from numoe.ops.fma.layout import TILE, layout_of
+from numoe.ops.fma.layout import TILE
 from numoe.ops.program import pointer
 from numoe.ops.values import read_float
 from ptx.device import Pointer, Stride
@@ -44,24 +46,32 @@ def prefetch_distance(type_name: str) -> int:
     return 1 if type_name in FLOAT_TYPES else 2
 
 
-class GemvWeights(NamedTuple):
-    """A matrix as the launchers take it: the bytes that `layout.repack` gives, and a bias [E, N]."""
+def packed_bytes(data: Tensor) -> Tensor:
+    """All the bytes of a packed matrix, whose tensor has the shape and the type of the stored one."""
+    expert_stride, row_stride, _ = data.strides
+    shape = *data.shape[:2], row_stride
+    return data._replace(shape=shape, strides=(expert_stride, row_stride, 1), dtype=np.dtype(np.uint8))
 
-    data: Tensor
-    type_name: str
+
+class GemvWeights(NamedTuple):
+    """A matrix as the launchers take it: in the order that `layout.pack` gives, and with a bias [E, N]."""
+
+    weights: Encoded
     bias: Tensor | None = None
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        experts, rows, row_bytes = self.data.shape
-        return experts, rows, layout_of(self.type_name).columns(row_bytes)
+    def type_name(self) -> str:
+        return self.weights.format.element
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weights.shape
 
     @property
     def matrix(self) -> GemvMatrix:
-        expert_stride, row_stride, _ = self.data.strides
-        return GemvMatrix(
-            pointer(self.data), Stride(expert_stride), Stride(TILE * row_stride), strided_matrix(self.bias)
-        )
+        data = packed_bytes(self.weights.data)
+        expert_stride, row_stride, _ = data.strides
+        return GemvMatrix(pointer(data), Stride(expert_stride), Stride(TILE * row_stride), strided_matrix(self.bias))
 
     @property
     def sizes(self) -> GemvSizes:

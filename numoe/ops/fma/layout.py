@@ -1,4 +1,4 @@
-"""How a GGUF matrix lies in the GPU's memory, and the repacking that puts it so.
+"""How a GGUF matrix lies in the GPU's memory, and the packing that puts it so.
 
 A warp takes a *tile* of 32 rows, a row for each lane, and walks along K by *chunks* of 32 columns. A chunk is a few
 *planes*, each with 2 to 16 neighbouring bytes for each lane, so that every load of the warp is one dense stretch. The
@@ -38,9 +38,6 @@ class LaneBytes(NamedTuple):
     def row_bytes(self, columns: int) -> int:
         return columns // SEGMENT * self.header + columns // CHUNK * sum(self.planes)
 
-    def columns(self, row_bytes: int) -> int:
-        return row_bytes * SEGMENT // self.row_bytes(SEGMENT)
-
 
 def high_bits(kind: BlockType) -> int:
     """Codes of under 8 bits are a plane of nibbles, and a plane with this many more bits of each."""
@@ -64,18 +61,18 @@ def layout_of(name: str) -> LaneBytes:
     return LaneBytes(4 if kind.scales else 0, (*filter(None, codes), factors))
 
 
-def repack(data: np.ndarray, name: str, columns: int) -> np.ndarray:
+def pack(data: np.ndarray, name: str, columns: int) -> np.ndarray:
     """uint8 [E, N, bytes] from a file's [E, N, ...]. Only whole tiles of the result have a meaning."""
     layout = layout_of(name)
     experts, rows, _ = data.shape
     packed = np.empty((experts, rows, layout.row_bytes(columns)), np.uint8)
     height = TILE * max(1, _VALUES_AT_ONCE // (TILE * columns))
     slabs = [(expert, slice(start, start + height)) for expert in range(experts) for start in range(0, rows, height)]
-    run_jobs([partial(_repack_slab, data[slab], name, columns, packed[slab]) for slab in slabs], 32 * data.size)
+    run_jobs([partial(_pack_slab, data[slab], name, columns, packed[slab]) for slab in slabs], 32 * data.size)
     return packed
 
 
-def _repack_slab(data: np.ndarray, name: str, columns: int, packed: np.ndarray) -> None:
+def _pack_slab(data: np.ndarray, name: str, columns: int, packed: np.ndarray) -> None:
     layout = layout_of(name)
     tiles = len(data) // TILE
     header, chunks = (None, data) if name in FLOAT_TYPES else _lane_bytes(BLOCK_TYPES[name], data)
@@ -125,3 +122,54 @@ def _code_planes(kind: BlockType, pairs: np.ndarray) -> np.ndarray:
     # A word's lower half holds the first codes of its pairs, and its upper half the second ones.
     low = low.reshape(chunks, -1, 2, 2, blocks).swapaxes(2, 3)
     return np.concatenate([low.reshape(chunks, -1, blocks), high.reshape(chunks, 4 * bits, blocks)], axis=1)
+
+
+def unpack(packed: np.ndarray, name: str, columns: int) -> np.ndarray:
+    """The bytes of the file's rows, from those that `pack` gave."""
+    layout = layout_of(name)
+    experts, rows, _ = packed.shape
+    tiles = experts * rows // TILE
+    steps = columns // (SEGMENT if layout.header else CHUNK)
+    headers, body = np.split(packed.reshape(tiles, steps, -1), [TILE * layout.header], axis=2)
+    planes = np.split(body.reshape(tiles, columns // CHUNK, -1), TILE * np.cumsum(layout.planes[:-1]), axis=2)
+    chunks = np.concatenate([_by_row(plane) for plane in planes], axis=3)
+    if name not in FLOAT_TYPES:
+        chunks = _blocks_of(BLOCK_TYPES[name], _by_row(headers), chunks.reshape(-1, chunks.shape[3]))
+    return chunks.reshape(experts, rows, -1)
+
+
+def _by_row(plane: np.ndarray) -> np.ndarray:
+    """The inverse of `_by_lane`."""
+    tiles, steps, size = plane.shape
+    return np.ascontiguousarray(plane.reshape(tiles, steps, TILE, size // TILE).swapaxes(1, 2))
+
+
+def _blocks_of(kind: BlockType, headers: np.ndarray, chunks: np.ndarray) -> np.ndarray:
+    """The inverse of `_lane_bytes`."""
+    planes, last = np.split(chunks, [-layout_of(kind.name).planes[-1]], axis=1)
+    codes = _codes_of(kind, planes).reshape(-1, kind.values)
+    blocks = np.zeros((len(codes), kind.size), np.uint8)
+    kind.codes.write(blocks, codes.astype(int) - kind.codes.zero)
+    factors = (headers if kind.scales else last.copy()).view(np.float16).reshape(len(blocks), -1)
+    for column, offset in enumerate(offset for offset in (kind.d, kind.m) if offset is not None):
+        halves_at(blocks, offset)[:, 0] = factors[:, column]
+    fields = [field for field in (kind.scales, kind.mins) if field]
+    for column, field in enumerate(fields):
+        field.write(blocks, last.astype(np.int8).astype(int).reshape(len(blocks), -1, len(fields))[..., column])
+    return blocks
+
+
+def _codes_of(kind: BlockType, planes: np.ndarray) -> np.ndarray:
+    """The inverse of `_code_planes`: [chunks, pairs, 2] from [chunks, bytes]."""
+    chunks = len(planes)
+    bits = high_bits(kind)
+    low, high = np.split(planes, [planes.shape[1] - 4 * bits], axis=1)
+    low = low.reshape(chunks, -1, 2, 2).swapaxes(2, 3).reshape(chunks, -1, 2)
+    if kind.codes.bits == 8:
+        return low
+    pairs = np.stack([low & 0xF, low >> 4], axis=2).reshape(chunks, PAIRS, 2)
+    high = high.reshape(chunks, bits, 2, 2)
+    for pair in range(PAIRS if bits else 0):
+        word, place = high_place(pair, bits)
+        pairs[:, pair] |= (high[:, word, :, place // 8] >> place % 8 & (1 << bits) - 1) << 4
+    return pairs

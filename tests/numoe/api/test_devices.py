@@ -11,6 +11,7 @@ import numoe
 from numoe.arrays.host import HOST, host_array
 from numoe.arrays.tensor import Encoded, Tensor
 from numoe.engine.emulated import EmulatedBackend
+from numoe.engine.layouts import AS_STORED
 from numoe.testing import assert_same_bits
 from tests.numoe.api.support import H, by_stages, moved, slots, small_layer, to_torch, tokens
 
@@ -41,10 +42,10 @@ class PretendedGpu:
     def quantize_refusal(self, format):
         return None
 
-    def arrange(self, memory, weights):
-        return weights
+    def layout(self, weights, recipe):
+        return AS_STORED
 
-    def warmup(self, router, experts, recipe, max_tokens):
+    def warmup(self, plan, max_tokens):
         self.calls.append(("warmup", max_tokens))
 
     def __getattr__(self, stage):

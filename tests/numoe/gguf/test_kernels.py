@@ -8,7 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import numoe
-from emulate.accumulators import ARCHITECTURES, GGUF_ONLY_ARCHITECTURES
+from emulate.architectures import ARCHITECTURES
 from emulate.formats.ggml import TYPE_NAMES
 from numoe.selftest.gguf import MIXES, GgufExperts, GgufLayer, experts_trial, gguf_trials, layer_trial, random_weights
 from numoe.tactics.table import FMA_TACTICS, PER_TOKEN, REQUEST_LISTS
@@ -182,7 +182,7 @@ def test_no_type_spills(name, arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ARCHITECTURES + GGUF_ONLY_ARCHITECTURES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_architecture_assembles_and_has_the_same_bits(arch):
     trials = [replace(layer_trial(tactic, large=False), shared_types=None) for tactic in FMA_TACTICS]
     assert_sound(trials, arch)

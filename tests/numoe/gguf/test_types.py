@@ -7,7 +7,7 @@ import pytest
 import numoe
 from emulate.activations.elementary import fma
 from emulate.formats.ggml import BLOCK_TYPES, TYPE_NAMES
-from numoe.ops.fma.layout import layout_of, repack
+from numoe.ops.fma.layout import layout_of, pack
 from numoe.selftest.gguf import MIXES, random_weights
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import normal, synthetic_layer, synthetic_tokens
@@ -41,7 +41,7 @@ def test_finite_values_stay_finite_and_zeros_stay_zero(name):
 @pytest.mark.parametrize("name", TYPE_NAMES)
 def test_repacked_weights_are_little_larger(name):
     weights = random_weights(0, name, (2, 64, 512))
-    packed = repack(weights.data, name, 512)
+    packed = pack(weights.data, name, 512)
     assert weights.data.nbytes <= packed.nbytes <= 1.35 * weights.data.nbytes
     assert layout_of(name).columns(packed.shape[2]) == 512
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from numoe.engine.devices import interpreter_seed
 from numoe.selftest.plan import FORMATS, tactics_of
+from ptx.device import interpreter_seed
 from tests.conftest import NEEDS_CUDA_EXTRA
 
 

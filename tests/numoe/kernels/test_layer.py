@@ -61,7 +61,7 @@ def test_an_expert_with_more_rows_than_a_tile(rig):
 def test_very_wide_experts_gather_their_tokens_first(rig, monkeypatch):
     """On Hopper both GEMMs then take a full tile's tokens by TMA, from scratch memory."""
     if not rig.large:
-        monkeypatch.setattr("numoe.engine.forward._WIDTH_TO_GATHER_FIRST", 64)
+        monkeypatch.setattr("numoe.engine.tensor_cores._WIDTH_TO_GATHER_FIRST", 64)
     sizes = {"tokens": 67, "top_k": 2, "experts": 3, "hidden": 160, "width": 8224 if rig.large else 64}
     rig.check(FusedExperts(format=rig.format, tactic="wide", spread="one", **sizes))
 

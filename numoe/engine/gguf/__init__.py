@@ -1,1 +1,0 @@
-"""The host side of the kernels for weights from GGUF files."""
