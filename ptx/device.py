@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol, TypeAlias,
 
 from ptx.tensor_map import TensorMap
 
-SHARED_BYTES = {"sm_90": 227 * 1024, "sm_100": 227 * 1024, "sm_120": 99 * 1024}  # The most that a block can have.
-
 # Picks the order in which an interpreted device runs blocks and warps.
 interpreter_seed: ContextVar[int] = ContextVar("interpreter_seed", default=0)
 

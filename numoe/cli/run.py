@@ -19,7 +19,8 @@ from numoe.arrays.tensor import BFLOAT16, FLOAT32, FLOAT64
 from numoe.checkpoints import load
 from numoe.cli.options import path_option
 from numoe.comparison import compare
-from numoe.engine.backends import BACKENDS, EVERY_ARCH
+from emulate.architectures import ARCHITECTURES
+from numoe.engine.backends import BACKENDS
 from numoe.layer import MoELayer
 from numoe.testing.bits import digest
 from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the experts' format: {_FORMAT_HELP} (default: the file's own; fp8_block). Several give a table",
     )
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="default: the GPU if there is one")
-    parser.add_argument("--arch", choices=EVERY_ARCH, help="whose arithmetic (default: the GPU's, else sm_90)")
+    parser.add_argument("--arch", choices=ARCHITECTURES, help="whose arithmetic (default: the GPU's, else sm_90)")
     tokens = parser.add_mutually_exclusive_group()
     tokens.add_argument("--input", type=path_option, metavar="FILE.npy", help="activations of shape [..., H]")
     tokens.add_argument("--tokens", type=int, help=f"how many seeded tokens (default: {_DEFAULT_TOKENS})")

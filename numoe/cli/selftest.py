@@ -12,7 +12,8 @@ from emulate.checks import one_of
 from numoe import __version__
 from numoe.cli.options import path_option
 from numoe.cli.preconditions import check_output, require_gpu
-from numoe.engine.backends import EVERY_ARCH, choose_backend
+from emulate.architectures import ARCHITECTURES
+from numoe.engine.backends import choose_backend
 from numoe.selftest import recording
 from numoe.selftest.checks import GGUF, LEVELS, Outcome, SelfCheck, list_checks
 from numoe.selftest.plan import FORMATS
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", nargs="+", action="extend", choices=[*formats, GGUF], help="default: all with kernels"
     )
     parser.add_argument("--backend", choices=("cuda", "interpret"), default="cuda", help="default: the first GPU")
-    parser.add_argument("--arch", choices=EVERY_ARCH, help="whose kernels to interpret (default: sm_90)")
+    parser.add_argument("--arch", choices=ARCHITECTURES, help="whose kernels to interpret (default: sm_90)")
     parser.add_argument("--time-limit", type=float, default=900, metavar="SECONDS", help="in all (default: 900)")
     parser.add_argument(
         "--save", type=path_option, metavar="FILE.npz", help="write the results, to send with a bug report"

@@ -144,8 +144,8 @@ def _mma_kernel(types: OperandTypes, m: int) -> Callable[..., None]:
 
 
 @cache
-def _kernel(family: str, types: OperandTypes, m: int) -> Kernel:
-    build, arch = (_tcgen05_kernel, "sm_100") if family == "tcgen05" else (_mma_kernel, "sm_120")
+def _kernel(arch: str, family: str, types: OperandTypes, m: int) -> Kernel:
+    build = _tcgen05_kernel if family == "tcgen05" else _mma_kernel
     return compile_kernel(build(types, m), threads=WARPGROUP, arch=arch)
 
 
@@ -167,6 +167,6 @@ def _as_words(scales: np.ndarray | None, codes: np.ndarray) -> np.ndarray:
 def multiply(run: Callable[..., None], tried: Instruction, products: Products) -> None:
     """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     a, b, _, d, a_scale, b_scale = products
-    kernel = _kernel(tried.family, OperandTypes(tried.a, tried.b, tried.scale, tried.span), d.shape[1])
+    kernel = _kernel(tried.arch, tried.family, OperandTypes(tried.a, tried.b, tried.scale, tried.span), d.shape[1])
     arguments = [_as_stored(a), _as_stored(b), _as_words(a_scale, a), _as_words(b_scale, b), d]
     run(kernel.ptx, arguments, (len(d), 1, 1), (kernel.threads, 1, 1), _SHARED_BYTES)

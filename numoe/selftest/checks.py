@@ -7,7 +7,6 @@ from typing import NamedTuple
 import ptx
 import ptx.runtime.cuda
 from numoe.selftest import plan
-from numoe.selftest.gguf import gguf_trials
 from numoe.selftest.instructions import INSTRUCTIONS, Instruction, Products, disagreement, measure
 from numoe.selftest.trials import Trial
 
@@ -30,7 +29,7 @@ class SelfCheck(NamedTuple):
 
 def list_checks(backend: str, arch: str, formats: Sequence[str]) -> list[SelfCheck]:
     checks = _tensor_core_checks(backend, arch, [f for f in formats if f != GGUF]) if arch in plan.FORMATS else []
-    trials = gguf_trials(large=backend == "cuda") if GGUF in formats else {}
+    trials = plan.fma_trials(large=backend == "cuda") if GGUF in formats else {}
     return checks + [SelfCheck(LEVELS[2], name, partial(_check_trial, t, backend, arch)) for name, t in trials.items()]
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from emulate.formats import Format
+from emulate.formats import Format, resolve_format, resolve_formats
+from emulate.formats.ggml import BlockType, halves_at
+from emulate.integers import ceil_div
 from numoe.experts import Experts
 from numoe.quantized import Quantized, quantize
 from numoe.selftest.seeded_random import SeededRandom
@@ -32,7 +34,7 @@ def rows(seed: object, shape: tuple[int, ...], dtype: Any, wild: bool) -> np.nda
     Of wild rows, one in eight each has any size from subnormal to infinite, blocks many binades apart, zeros, or a few
     NaNs and infinities. The others stay ordinary, because a result that is NaN everywhere would show nothing.
     """
-    rng, runs = SeededRandom(seed), (*shape[:-1], -(-shape[-1] // _RUN))
+    rng, runs = SeededRandom(seed), (*shape[:-1], ceil_div(shape[-1], _RUN))
     values = normal(shape, 0, str(seed), dtype=np.float32) * _by_runs(_factors(rng, runs, -2, 0), shape[-1])
     if wild:
         kinds = [
@@ -57,9 +59,29 @@ def _matrices(seed: object, shape: tuple[int, int, int], wild: bool) -> np.ndarr
     return values
 
 
-@lru_cache(maxsize=1)  # Each tactic takes the same in turn.
-def weights(seed: int, format: str | Format, shape: tuple[int, int, int], wild: bool) -> Quantized:
-    return quantize(_matrices(seed, shape, wild), format, backend="emulate")
+def _random_blocks(seed: object, kind: BlockType, shape: tuple[int, ...], size: float) -> np.ndarray:
+    """Random bytes, so that every code and scale occurs, under factors of either sign; some are subnormal or zero."""
+    rng = SeededRandom(seed)
+    data = rng.integers(shape, 0, 255).astype(np.uint8)
+    blocks = kind.blocks(data)
+    for offset, fields in (kind.d, (kind.codes, kind.scales)), (kind.m, (kind.mins,)):
+        if offset is not None:
+            unit = size / np.prod([field.largest + 1 for field in fields if field]) / 1024
+            factors = rng.sprinkle(rng.integers((len(blocks), 1), -2047, 2047) * unit, [0, -0.0, 2.0**-24], 16)
+            halves_at(blocks, offset)[...] = factors
+    return data
+
+
+def random_weights(seed: object, format: str | Format, shape: tuple[int, int, int], wild: bool = False) -> Quantized:
+    """[E, N, K] that roughly keep their inputs' size."""
+    format = resolve_format(format)
+    if format.block_type is None:
+        return quantize(_matrices(seed, shape, wild), format, backend="emulate")
+    size = 2.0 ** -(shape[2].bit_length() // 2)
+    return Quantized(_random_blocks(seed, format.block_type, format.data_shape(shape), size), None, format)
+
+
+weights = lru_cache(maxsize=1)(random_weights)  # Each tactic takes the same in turn.
 
 
 @lru_cache(maxsize=1)
@@ -68,12 +90,13 @@ def experts(
 ) -> Experts:
     """`shape` is that of `gate`. Only `down` is wild: a NaN in the others would reach every column of the output."""
     count, width, hidden = shape
-    gate, up = (_matrices((seed, name), shape, False) for name in ("gate", "up"))
-    down = _matrices((seed, "down"), (count, hidden, width), wild)
+    parts = {"gate": (shape, False), "up": (shape, False), "down": ((count, hidden, width), wild)}
     if fused:
+        gate, up, down = (_matrices((seed, name), *options) for name, options in parts.items())
         plain = Experts.from_fused(np.concatenate([gate, up], axis=1), down, format=format, backend="emulate")
     else:
-        plain = Experts.from_dense(gate, up, down, format=format, backend="emulate")
+        formats = dict(zip(parts, resolve_formats(format), strict=True))
+        plain = Experts(*(random_weights((seed, name), formats[name], *options) for name, options in parts.items()))
     sizes = {"gate_bias": width, "up_bias": width, "down_bias": hidden} if biased else {}
     biases = {name: rows((seed, name), (count, size), np.float32, wild=False) for name, size in sizes.items()}
     return Experts(plain.gate, plain.up, plain.down, activation=activation, **biases)

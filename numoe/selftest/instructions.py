@@ -1,6 +1,7 @@
 """Each architecture's tensor-core instructions, run one at a time beside `emulate.mma`."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import numpy as np
 import emulate
 from numoe.selftest.corners import CORNERS, corner_operands
 from numoe.selftest.scaled_corners import SCALED_CORNERS, scaled_operands
+from ptx.targets import TARGETS
 
 
 class Instruction(NamedTuple):
+    arch: str
     family: str
     a: str
     b: str
@@ -27,23 +30,30 @@ class Instruction(NamedTuple):
         return f"{self.family} {self.a} x {self.b}" + f", {self.scale} scales" * bool(self.scale)
 
 
-def _blackwell_instructions(family: str, m: int) -> list[Instruction]:
+def _wgmma_instructions(arch: str) -> list[Instruction]:
+    fp8_pairs = ("e4m3", "e4m3"), ("e5m2", "e5m2"), ("e4m3", "e5m2")
     return [
-        *(Instruction(family, half, half, (m, 16, 16)) for half in ("bf16", "fp16")),
-        Instruction(family, "e4m3", "e4m3", (m, 16, 32)),
-        *(Instruction(family, "e4m3", b, (m, 16, 32), "e8m0", 32) for b in ("e4m3", "e2m1")),
-        *(Instruction(family, "e2m1", "e2m1", (m, 16, 64), *scales) for scales in (("e8m0", 32), ("e4m3", 16))),
+        *(Instruction(arch, "wgmma", a, b, (64, 8, 32)) for a, b in fp8_pairs),
+        *(Instruction(arch, "wgmma", half, half, (64, 8, 16)) for half in ("bf16", "fp16")),
     ]
 
 
-INSTRUCTIONS = {
-    "sm_90": [
-        *(Instruction("wgmma", a, b, (64, 8, 32)) for a, b in (("e4m3", "e4m3"), ("e5m2", "e5m2"), ("e4m3", "e5m2"))),
-        *(Instruction("wgmma", half, half, (64, 8, 16)) for half in ("bf16", "fp16")),
-    ],
-    "sm_100": _blackwell_instructions("tcgen05", 128),
-    "sm_120": _blackwell_instructions("mma", 64),
+def _blackwell_instructions(arch: str, family: str, m: int) -> list[Instruction]:
+    instruction = partial(Instruction, arch, family)
+    return [
+        *(instruction(half, half, (m, 16, 16)) for half in ("bf16", "fp16")),
+        instruction("e4m3", "e4m3", (m, 16, 32)),
+        *(instruction("e4m3", b, (m, 16, 32), "e8m0", 32) for b in ("e4m3", "e2m1")),
+        *(instruction("e2m1", "e2m1", (m, 16, 64), *scales) for scales in (("e8m0", 32), ("e4m3", 16))),
+    ]
+
+
+_BY_MAINLOOP: dict[str, Callable[[str], list[Instruction]]] = {
+    "wgmma": _wgmma_instructions,
+    "tcgen05": partial(_blackwell_instructions, family="tcgen05", m=128),
+    "mma_sync": partial(_blackwell_instructions, family="mma", m=64),
 }
+INSTRUCTIONS = {arch: _BY_MAINLOOP[target.mainloop](arch) for arch, target in TARGETS.items() if target.mainloop}
 
 
 class Products(NamedTuple):
@@ -62,7 +72,7 @@ class Products(NamedTuple):
 
 def measure(instruction: Instruction, run: Callable[..., None], rounds: int = 1) -> Products:
     """`run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
-    family, a_type, b_type, shape, scale, span = instruction
+    _, family, a_type, b_type, shape, scale, span = instruction
     if scale is None:
         a, b, c, *scales = corner_operands(a_type, b_type, shape, rounds)
     else:

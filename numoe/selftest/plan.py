@@ -5,18 +5,17 @@ tiles, and so many steps of K that it goes round its pipeline's stages more than
 """
 
 from dataclasses import replace
-from functools import partial
 
-from emulate.accumulators import ARCHITECTURES
-from emulate.activations import resolve_activation
+from emulate.architectures import ARCHITECTURES
 from emulate.formats import resolve_format, stored_forms
-from emulate.recipe import resolve_recipe
+from emulate.integers import round_up
+from emulate.recipe import Recipe
 from emulate.routing import Routing
-from numoe import tactics
 from numoe.engine.backends import choose_backend
 from numoe.selftest.trials import (
+    EXPERT_BIASES,
     FEATURES,
-    GPT_OSS,
+    SHARED_EXPERT,
     Activate,
     FusedExperts,
     Gather,
@@ -29,22 +28,36 @@ from numoe.selftest.trials import (
     Sort,
     Trial,
 )
+from numoe.tactics import table
 
-# What has kernels. The self-test and the kernel tests take each pair from here.
-FORMATS = dict.fromkeys(ARCHITECTURES, ("fp8_block", "bf16", "fp16", "mxfp8", "mxfp4", "nvfp4"))
+Mix = tuple[str, str, str]  # The formats of gate, up and down.
+
+# What has kernels on tensor cores. The self-test and the kernel tests take each pair from here.
+FORMATS = {arch: presets for arch in ARCHITECTURES if (presets := table.presets_with_kernels(arch))}
+# Each type that the FMA kernels decode, in few kernels. The widths of the first two mixes need no whole segments.
+_CHOSEN_MIXES: tuple[Mix, ...] = (
+    ("q8_0", "gguf_bf16", "q5_0"),
+    ("q5_1", "gguf_f32", "gguf_f16"),
+    ("q4_k", "q4_k", "q6_k"),
+    ("q3_k", "q5_k", "q4_0"),
+)
+_IN_NO_MIX = [name for name in table.FMA_FORMATS if all(name not in mix for mix in _CHOSEN_MIXES)]
+MIXES = (*_CHOSEN_MIXES, *((name, name, name) for name in _IN_NO_MIX))
 HALVES = ("bfloat16", "float16")
 GROUPED_ROUTING = Routing(top_k=3, scoring="sigmoid", groups=4, top_groups=2, scale=2.5)
 
 
 def tactics_of(arch: str, format: str) -> tuple[str, ...]:
-    return tuple(tactics.names(arch, format))
+    return table.names(arch, format)
 
 
-def features_of(arch: str, format: str) -> tuple[str, ...]:
-    """Those that the kernels do not refuse."""
-    backend, weights = choose_backend("interpret", arch, None), resolve_format(format)
-    refusal = partial(backend.refusal, weights, resolve_recipe(None, weights, arch))
-    return tuple(each for each in FEATURES if each != GPT_OSS or not refusal(resolve_activation(GPT_OSS)))
+def variants_of(arch: str, format: str) -> dict[str, tuple[Recipe | None, str]]:
+    """Each recipe and tactic that has kernels, under a name. None stands for the default recipe."""
+    variants: dict[str, tuple[Recipe | None, str]] = {}
+    for index, entry in enumerate(table.entries_for(arch, resolve_format(format))):
+        recipe, label = (entry.recipe, f" on {entry.recipe.activations} tokens") if index else (None, "")
+        variants |= {tactic + label: (recipe, tactic) for tactic in entry.tactics}
+    return variants
 
 
 def roles_of(arch: str, format: str) -> tuple[str, ...]:
@@ -114,21 +127,63 @@ def kernel_trials(arch: str, formats: tuple[str, ...], large: bool) -> dict[str,
     trials = common_trials(large)
     for format in formats:
         trials |= {f"{format} {name}": trial for name, trial in format_trials(arch, format).items()}
-        trials |= {f"{format} GEMM, {tactic}": gemm_trial(format, tactic, large) for tactic in tactics_of(arch, format)}
+        for name, (recipe, tactic) in variants_of(arch, format).items():
+            trials[f"{format} GEMM, {name}"] = replace(gemm_trial(format, tactic, large), recipe=recipe)
     return trials
 
 
 def layer_trials(arch: str, formats: tuple[str, ...], large: bool) -> dict[str, Trial]:
     trials: dict[str, Trial] = {}
     for format in formats:
-        for tactic in tactics_of(arch, format):
-            trials[f"{format} experts, {tactic}"] = experts_trial(format, tactic, large)
+        for name, (recipe, tactic) in variants_of(arch, format).items():
+            trials[f"{format} experts, {name}"] = replace(experts_trial(format, tactic, large), recipe=recipe)
         trials[f"{format} layer"] = layer_trial(format, large)
     if len(formats) > 1:
         trials["layer of mixed formats"] = mixed_trial(formats, large)
     for format in formats[:1]:  # Features may have kernels of their own, and compiling those takes time.
-        if features := features_of(arch, format):
-            for tactic in tactics_of(arch, format):
-                trial = replace(layer_trial(format, large), tactic=tactic, features=features)
-                trials[f"{format} layer with features, {tactic}"] = trial
+        for tactic in tactics_of(arch, format):
+            trial = replace(layer_trial(format, large), tactic=tactic, features=FEATURES)
+            trials[f"{format} layer with features, {tactic}"] = trial
     return trials
+
+
+def fma_experts_trial(mix: Mix, tactic: str | None, large: bool) -> FusedExperts:
+    """Where the types allow it, the last segment is short and the number of tiles is odd.
+
+    Large ones give each warp several segments, each expert several lists and each persistent block several of them.
+    """
+    small = FusedExperts(format=mix[0], tactic=tactic, tokens=7, top_k=2, experts=3, hidden=288, width=96)
+    trial = replace(small, tokens=301, top_k=5, experts=5, hidden=2336, width=800) if large else small
+    hidden = _in_whole_blocks(trial.hidden, mix[:2])
+    return replace(trial, mixed_with=mix[1:], hidden=hidden, width=_in_whole_blocks(trial.width, mix[2:]))
+
+
+def _in_whole_blocks(size: int, formats: tuple[str, ...]) -> int:
+    return round_up(size, max(kind.values if (kind := resolve_format(name).block_type) else 1 for name in formats))
+
+
+def fma_layer_trial(tactic: str | None, large: bool) -> Layer:
+    """With biases, and a gated shared expert of other types and another width."""
+    mix = MIXES[2]
+    small = Layer(
+        format=mix[0],
+        mixed_with=mix[1:],
+        shared_formats=MIXES[0],
+        features=(EXPERT_BIASES, SHARED_EXPERT),
+        tactic=tactic,
+        routing=Routing(top_k=2),
+        tokens=3,
+        experts=3,
+        hidden=256,
+        width=256,
+    )
+    return replace(small, routing=Routing(top_k=9), tokens=77, experts=40, hidden=768) if large else small
+
+
+def fma_trials(large: bool) -> dict[str, Trial]:
+    """They launch each of the FMA kernels, and decode each type."""
+    trials: dict[str, Trial] = {}
+    trials |= {f"GGUF {'/'.join(mix)}": fma_experts_trial(mix, table.PER_TOKEN, large) for mix in MIXES}
+    trials |= {f"GGUF layer, {tactic}": fma_layer_trial(tactic, large) for tactic in table.FMA_TACTICS}
+    one_type = replace(fma_layer_trial(table.REQUEST_LISTS, large), format="q6_k", mixed_with=None)
+    return trials | {"GGUF layer, stage by stage": replace(one_type, features=(EXPERT_BIASES,), traced=True)}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from emulate.formats import Format, resolve_format
-from emulate.recipe import resolve_recipe, result_dtype
+from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
 from emulate.routing import Routing
 from numoe import steps
 from numoe.arrays.host import HOST, host_tensor
@@ -58,6 +58,10 @@ class Tiled(Trial):
 
     format: str | Format
     tactic: str | None = None
+    recipe: Recipe | None = None
+
+    def _options(self, backend: str, arch: str) -> dict[str, Any]:
+        return {"recipe": self.recipe, "tactic": self.tactic, "backend": backend, "arch": arch}
 
 
 @lru_cache(maxsize=16)
@@ -65,8 +69,8 @@ def _emulated(trial: Trial, arch: str) -> Results:
     return trial.run("emulate", arch)
 
 
-def _activations(format: str | Format, arch: str) -> Format:
-    return resolve_recipe(None, resolve_format(format), arch).activations
+def _activations(format: str | Format, arch: str, recipe: Recipe | None = None) -> Format:
+    return resolve_recipe(recipe, resolve_format(format), arch).activations
 
 
 def _tokens(x: np.ndarray, quantized: bool, format: Format) -> Any:
@@ -164,9 +168,9 @@ class Gemm(Tiled):
     def run(self, backend: str, arch: str) -> Results:
         offsets = np.cumsum([self.margins[0], *self.groups], dtype=np.int32)
         values = self._rows("a", (int(offsets[-1]) + self.margins[1], self.depth), np.float32)
-        a = _tokens(values, True, _activations(self.format, arch))
+        a = _tokens(values, True, _activations(self.format, arch, self.recipe))
         b = inputs.weights(self.seed, self.format, (len(self.groups), self.columns, self.depth), self.wild)
-        return {"c": steps.grouped_gemm(a, b, offsets, tactic=self.tactic, backend=backend, arch=arch)}
+        return {"c": steps.grouped_gemm(a, b, offsets, **self._options(backend, arch))}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,9 +180,11 @@ class Activate(Trial):
     width: int
 
     def run(self, backend: str, arch: str) -> Results:
-        dtype, format = result_dtype(resolve_format(self.format)), _activations(self.format, arch)
+        weights = resolve_format(self.format)
+        recipe = resolve_recipe(None, weights, arch)
+        dtype = gemm_arithmetic(weights, recipe).result_dtype
         gate, up = (self._rows(name, (self.rows, self.width), dtype) for name in ("gate", "up"))
-        return {"hidden": steps.activate(gate, up, format=format, backend=backend, arch=arch)}
+        return {"hidden": steps.activate(gate, up, format=recipe.activations, backend=backend, arch=arch)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,9 +217,9 @@ class _WithExperts(Tiled):
     def _x(self) -> np.ndarray:
         return self._rows("x", (self.tokens, self.hidden), self.dtype)
 
-    def _experts(self, seed: object, count: int, width: int) -> Experts:
+    def _experts(self, seed: object, count: int, width: int, formats: tuple[str, ...] | None = None) -> Experts:
         biased, activation = EXPERT_BIASES in self.features, GPT_OSS if GPT_OSS in self.features else "silu"
-        format = self.format if self.mixed_with is None else (self.format, *self.mixed_with)
+        format = formats or (self.format if self.mixed_with is None else (self.format, *self.mixed_with))
         return inputs.experts(seed, format, (count, width, self.hidden), self.wild, self.fused, biased, activation)
 
 
@@ -225,11 +231,11 @@ class FusedExperts(_WithExperts):
     quantized: bool = False
 
     def run(self, backend: str, arch: str) -> Results:
-        x = _tokens(self._x(), self.quantized, _activations(self.format, arch))
+        x = _tokens(self._x(), self.quantized, _activations(self.format, arch, self.recipe))
         ids = inputs.indices(self.seed, (self.tokens, self.top_k), self.experts, self.spread, self.ids_dtype)
         weights = inputs.slot_weights((self.seed, "weights"), ids, self.experts)
         experts = self._experts(self.seed, self.experts, self.width)
-        return {"y": fused_experts(x, experts, ids, weights, tactic=self.tactic, backend=backend, arch=arch)}
+        return {"y": fused_experts(x, experts, ids, weights, **self._options(backend, arch))}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,6 +243,8 @@ class Layer(_WithExperts):
     routing: Routing
     biased: bool = False
     router_dtype: str = "bfloat16"
+    shared_formats: tuple[str, str, str] | None = None  # Those of the routed experts, if None.
+    traced: bool = False  # Whether it runs stage by stage, and every stage's result counts.
 
     def layer(self) -> MoELayer:
         def tame(name: str, *shape: int) -> np.ndarray:
@@ -246,11 +254,13 @@ class Layer(_WithExperts):
         if ROUTER_BIAS in self.features:
             parts["router_bias"] = tame("router bias", self.experts)
         if SHARED_EXPERT in self.features:
-            parts["shared"] = self._experts((self.seed, "shared"), 1, self.width + 32)
+            parts["shared"] = self._experts((self.seed, "shared"), 1, self.width + 32, self.shared_formats)
             if self.seed % 2 == 0:
                 parts["shared_gate"] = tame("shared gate", self.hidden).astype(self.router_dtype)
         router = tame("router", self.experts, self.hidden).astype(self.router_dtype)
         return MoELayer(router, self.routing, self._experts(self.seed, self.experts, self.width), **parts)
 
     def run(self, backend: str, arch: str) -> Results:
-        return {"y": self.layer()(self._x(), tactic=self.tactic, backend=backend, arch=arch)}
+        if self.traced:
+            return self.layer().trace(self._x(), **self._options(backend, arch))
+        return {"y": self.layer()(self._x(), **self._options(backend, arch))}

@@ -16,7 +16,7 @@ _load_pair, _store_pair = memory.loader("global", f32, 2), memory.storer("global
 
 
 @cache
-def _kernel(a_type: str, b_type: str) -> Kernel:
+def _kernel(arch: str, a_type: str, b_type: str) -> Kernel:
     multiply = wgmma.step(OperandTypes(a_type, b_type), N, accumulate=True)
     wait = wgmma.wait(N)
 
@@ -41,10 +41,10 @@ def _kernel(a_type: str, b_type: str) -> Kernel:
         _store_pair(upper, (first, second))
         _store_pair(lower, (third, fourth))
 
-    return compile_kernel(one_wgmma, threads=threads.WARPGROUP)
+    return compile_kernel(one_wgmma, threads=threads.WARPGROUP, arch=arch)
 
 
 def multiply(run: Callable[..., None], tried: Instruction, products: Products) -> None:
     """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
-    kernel, (a, b, _, d) = _kernel(tried.a, tried.b), products[:4]
+    kernel, (a, b, _, d) = _kernel(tried.arch, tried.a, tried.b), products[:4]
     run(kernel.ptx, [a, b, d], (len(d), 1, 1), (kernel.threads, 1, 1), (M + N) * SWIZZLE_BYTES)

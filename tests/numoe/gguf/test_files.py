@@ -9,7 +9,8 @@ import pytest
 
 import numoe
 from numoe.checkpoints import read_layer
-from numoe.selftest.gguf import MIXES, random_weights
+from numoe.selftest.inputs import random_weights
+from numoe.selftest.plan import MIXES
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import normal, synthetic_tokens
 

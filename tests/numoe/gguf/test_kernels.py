@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 import numoe
 from emulate.architectures import ARCHITECTURES
 from emulate.formats.ggml import TYPE_NAMES
-from numoe.selftest.gguf import MIXES, GgufExperts, GgufLayer, experts_trial, gguf_trials, layer_trial, random_weights
+from numoe.selftest.inputs import random_weights
+from numoe.selftest.plan import MIXES, fma_experts_trial, fma_layer_trial, fma_trials
+from numoe.selftest.trials import EXPERT_BIASES, FEATURES, SHARED_EXPERT, FusedExperts, Layer
 from numoe.tactics.table import FMA_TACTICS, PER_TOKEN, REQUEST_LISTS
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
@@ -24,6 +26,7 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 in_ci = pytest.mark.parametrize("where", ["interpret", ON_GPU])
 outside_ci = pytest.mark.parametrize("where", [pytest.param("interpret", marks=pytest.mark.slow), ON_GPU])
 each_tactic = pytest.mark.parametrize("tactic", FMA_TACTICS)
+MIXED = {"format": MIXES[0][0], "mixed_with": MIXES[0][1:]}
 
 
 def check(trial, where, arch="sm_90"):
@@ -32,16 +35,16 @@ def check(trial, where, arch="sm_90"):
 
 
 @in_ci
-@pytest.mark.parametrize("name", gguf_trials(large=False))
+@pytest.mark.parametrize("name", fma_trials(large=False))
 def test_the_fixed_trials(name, where):
-    check(gguf_trials(large=where == "cuda")[name], where)
+    check(fma_trials(large=where == "cuda")[name], where)
 
 
 @outside_ci
 @each_tactic
 @pytest.mark.parametrize("name", TYPE_NAMES)
 def test_each_type_on_each_path(name, tactic, where):
-    check(experts_trial((name,) * 3, tactic, large=where == "cuda"), where)
+    check(fma_experts_trial((name,) * 3, tactic, large=where == "cuda"), where)
 
 
 @in_ci
@@ -50,9 +53,9 @@ def test_more_segments_than_warps_and_more_requests_than_a_list(tactic, where):
     sizes = (
         {"tokens": 1, "top_k": 1, "hidden": 2336} if tactic == PER_TOKEN else {"tokens": 5, "top_k": 4, "hidden": 32}
     )
-    check(GgufExperts(types=MIXES[0], tactic=tactic, experts=2, width=32, spread="one", wild=False, **sizes), where)
+    check(FusedExperts(**MIXED, tactic=tactic, experts=2, width=32, spread="one", wild=False, **sizes), where)
     sizes = {"tokens": 1, "top_k": 32, "hidden": 32, "ids_dtype": "int64", "dtype": "float16"}
-    check(GgufExperts(types=MIXES[0], tactic=tactic, experts=2, width=32, wild=False, **sizes), where)
+    check(FusedExperts(**MIXED, tactic=tactic, experts=2, width=32, wild=False, **sizes), where)
 
 
 @outside_ci
@@ -61,21 +64,18 @@ def test_random_layers(tactic, where):
     most = 4 if where == "cuda" else 1
     sizes = st.integers(1, 10 * most).map(lambda strips: 32 * strips)
     layers = st.builds(
-        GgufLayer,
-        types=st.just(MIXES[0]),
+        Layer,
+        **{name: st.just(value) for name, value in MIXED.items()},
         tactic=st.just(tactic),
         seed=st.integers(0, 99),
         tokens=st.integers(0, 5 * most**2),
-        top_k=st.integers(1, 3 * most),
+        routing=st.builds(numoe.Routing, top_k=st.integers(1, 3 * most)),
         experts=st.integers(3 * most, 9 * most),
         hidden=sizes,
         width=sizes,
         dtype=st.sampled_from(["bfloat16", "float16", "float32"]),
         biased=st.booleans(),
-        activation=st.sampled_from(["silu", "gpt_oss"]),
-        shared_types=st.sampled_from([None, MIXES[0]]),
-        shared_width=sizes,
-        shared_gate=st.booleans(),
+        features=st.lists(st.sampled_from(FEATURES), unique=True).map(tuple),
     )
 
     @seed(0)
@@ -89,7 +89,7 @@ def test_random_layers(tactic, where):
 
 @outside_ci
 def test_a_token_has_the_same_bits_alone_and_in_any_batch(where):
-    layer = replace(layer_trial(None, large=False), biased=False).layer()
+    layer = replace(fma_layer_trial(None, large=False), features=(SHARED_EXPERT,)).layer()
     x = synthetic_tokens(700 if where == "cuda" else 6, 256)
     together = layer(x, backend=where, tactic=None if where == "cuda" else REQUEST_LISTS)
     assert_same_bits(np.concatenate([layer(x[i : i + 1], backend=where) for i in range(3)]), together[:3])
@@ -97,7 +97,7 @@ def test_a_token_has_the_same_bits_alone_and_in_any_batch(where):
 
 @outside_ci
 def test_sums_too_many_for_shared_memory_go_by_lists(where):
-    check(GgufExperts(types=MIXES[0], tokens=1, top_k=32, experts=1, hidden=32, width=8192, wild=False), where)
+    check(FusedExperts(**MIXED, tokens=1, top_k=32, experts=1, hidden=32, width=8192, wild=False), where)
 
 
 @in_ci
@@ -167,24 +167,24 @@ def assert_sound(trials, arch):
 
 def test_the_kernels_are_exact_and_do_not_spill():
     # A trace reads its stages' results, and here no kernel runs.
-    assert_sound([trial for trial in gguf_trials(large=False).values() if not getattr(trial, "traced", False)], "sm_90")
+    assert_sound([trial for trial in fma_trials(large=False).values() if not getattr(trial, "traced", False)], "sm_90")
 
 
 def test_ampere_assembles_a_kernel_that_prefetches_and_starts_early_on_hopper():
-    assert_sound([experts_trial(("q4_0",) * 3, PER_TOKEN, large=False)], "sm_80")
+    assert_sound([fma_experts_trial(("q4_0",) * 3, PER_TOKEN, large=False)], "sm_80")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", TYPE_NAMES)
 def test_no_type_spills(name, arch):
-    assert_sound([experts_trial((name,) * 3, tactic, large=False) for tactic in FMA_TACTICS], arch)
+    assert_sound([fma_experts_trial((name,) * 3, tactic, large=False) for tactic in FMA_TACTICS], arch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_architecture_assembles_and_has_the_same_bits(arch):
-    trials = [replace(layer_trial(tactic, large=False), shared_types=None) for tactic in FMA_TACTICS]
+    trials = [replace(fma_layer_trial(tactic, large=False), features=(EXPERT_BIASES,)) for tactic in FMA_TACTICS]
     assert_sound(trials, arch)
     for trial in trials:
         assert_same_bits(trial.run("interpret", arch)["y"], trial.run("emulate", "sm_90")["y"])

@@ -8,7 +8,8 @@ import numoe
 from emulate.activations.elementary import fma
 from emulate.formats.ggml import BLOCK_TYPES, TYPE_NAMES
 from numoe.ops.fma.layout import layout_of, pack
-from numoe.selftest.gguf import MIXES, random_weights
+from numoe.selftest.inputs import random_weights
+from numoe.selftest.plan import MIXES
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import normal, synthetic_layer, synthetic_tokens
 

@@ -7,7 +7,6 @@ import argparse
 
 from numoe.engine.backends import choose_backend
 from numoe.selftest import plan
-from numoe.selftest.gguf import gguf_trials
 
 
 def short_trials(arch, formats, large):
@@ -22,7 +21,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", metavar="TEXT", help="only the trials with this in their name")
     arguments = parser.parse_args()
     arch = choose_backend(arguments.backend, None, None).arch
-    trials = short_trials(arch, plan.FORMATS[arch], large=arguments.backend == "cuda") | gguf_trials(large=False)
+    trials = short_trials(arch, plan.FORMATS[arch], large=arguments.backend == "cuda")
+    trials |= plan.fma_trials(large=False)
     chosen = {name: trial for name, trial in trials.items() if arguments.only in name}
     failures = 0
     for name, trial in chosen.items():

@@ -18,7 +18,7 @@ from tests.numoe.kernels.launch_each import short_trials
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 from numoe.ops import sort
-from ptx.device import SHARED_BYTES
+from ptx.targets import TARGETS
 from ptx.runtime.assembler import assemble_with_log
 from ptx.runtime.interpreted_device import InterpretedDevice
 
@@ -136,7 +136,7 @@ def test_warmup_covers_a_routing_function_and_a_shared_expert_with_other_tiles()
 
 
 def test_the_sort_fits_every_gpu_for_any_number_of_experts():
-    assert max(map(sort.shared_bytes, range(1, 1025))) <= min(SHARED_BYTES.values())
+    assert max(map(sort.shared_bytes, range(1, 1025))) <= min(t.shared_bytes for t in TARGETS.values() if t.mainloop)
 
 
 @pytest.mark.parametrize("arch", plan.FORMATS)

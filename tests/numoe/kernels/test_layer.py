@@ -6,7 +6,7 @@ from itertools import compress
 from hypothesis import strategies as st
 
 from numoe.selftest import plan
-from numoe.selftest.trials import FusedExperts, Layer
+from numoe.selftest.trials import FEATURES, FusedExperts, Layer
 from tests.numoe.kernels.rigs import (
     each_arch,
     each_format_outside_ci,
@@ -20,8 +20,7 @@ from tests.numoe.kernels.strategies import counts, flags, floats, forms, integer
 def shared_fields(rig):
     tokens, hidden, width = (260, 544, 288) if rig.large else (9, 288, 160)
     sizes = {"tokens": counts(tokens, 0), "hidden": widths(hidden), "width": widths(width)}
-    features = plan.features_of(rig.arch, rig.format)
-    subsets = st.tuples(*[flags] * len(features)).map(lambda kept: tuple(compress(features, kept)))
+    subsets = st.tuples(*[flags] * len(FEATURES)).map(lambda kept: tuple(compress(FEATURES, kept)))
     options = {"format": forms(rig.format), "tactic": rig.tactic, "dtype": floats, "fused": flags, "features": subsets}
     return sizes | options
 
@@ -34,7 +33,7 @@ def test_the_fixed_experts(rig):
 @first_format_in_ci
 def test_the_fixed_layer(rig):
     with_features = rig.format == plan.FORMATS[rig.arch][0]
-    features = plan.features_of(rig.arch, rig.format) if with_features else ()
+    features = FEATURES if with_features else ()
     rig.check(replace(plan.layer_trial(rig.format, rig.large), features=features))
 
 
