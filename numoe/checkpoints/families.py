@@ -54,7 +54,7 @@ def _renormalized(config: Config) -> Routing:
 
 
 def _softmax(config: Config) -> Routing:
-    return Routing(_top_k(config), renormalize=config.get("norm_topk_prob", False))
+    return Routing(_top_k(config), renormalize="norm_topk_prob" in config and config.flag("norm_topk_prob"))
 
 
 def _deepseek(config: Config) -> Routing:
@@ -63,10 +63,10 @@ def _deepseek(config: Config) -> Routing:
     return Routing(
         _top_k(config),
         scoring="sigmoid",
-        renormalize=config.need("norm_topk_prob"),
+        renormalize=config.flag("norm_topk_prob"),
         groups=config.size("n_group"),
         top_groups=config.size("topk_group"),
-        scale=config.need("routed_scaling_factor"),
+        scale=config.number("routed_scaling_factor"),
     )
 
 

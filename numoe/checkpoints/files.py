@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from emulate.checks import integer
+from emulate.checks import flag, integer
 from numoe.arrays.checks import show
 from numoe.checkpoints.sources import CONFIG, Span, open_source
 
@@ -35,11 +35,17 @@ def dtype_name(dtype: np.dtype) -> str:
 class Config(dict[str, Any]):
     """The contents of config.json."""
 
-    def need(self, *keys: str) -> Any:
-        """The value of the first of some keys that mean the same."""
-        return self[self._first(keys)]
+    def flag(self, key: str) -> bool:
+        return flag(f"{key} in config.json", self[self._first((key,))])
+
+    def number(self, key: str) -> float:
+        value = self[self._first((key,))]
+        if type(value) not in (int, float) or not abs(value) < math.inf:
+            raise ValueError(f"{key} in config.json is {value!r}; it must be a finite number")
+        return value
 
     def size(self, *keys: str, lowest: int = 1) -> int:
+        """The value of the first of some keys that mean the same."""
         key = self._first(keys)
         return integer(f"{key} in config.json", self[key], lowest)
 

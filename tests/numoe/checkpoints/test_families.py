@@ -64,6 +64,8 @@ def test_a_dense_layer_is_named(model_type, tmp_path):
         ({"n_shared_experts": 1}, r"has shape \[192, 128\], but config.json implies \[96, 128\]"),
         ({"scoring_func": "softmax"}, "scoring_func in config.json is 'softmax'"),
         ({"topk_method": "greedy"}, "topk_method in config.json is 'greedy'"),
+        ({"routed_scaling_factor": "n/a"}, "routed_scaling_factor in config.json is 'n/a'"),
+        ({"norm_topk_prob": "false"}, "norm_topk_prob in config.json is 'false'"),
         ({"n_group": None}, "config.json has no n_group"),
     ],
 )
@@ -71,7 +73,7 @@ def test_a_config_at_odds_with_its_tensors(changes, cause, tmp_path):
     small_model("deepseek_v3").save_pretrained(tmp_path)
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
         numoe.load(tmp_path, layer=1)
 
 
