@@ -53,7 +53,7 @@ class BaseLayer:
             checks.check_bias("router_bias", router_bias, (count,), place),
         )
         self._shared_gate = _check_shared(shared, shared_gate, experts, place)
-        self.planner = Planner(experts.stored, self._router, shared and shared.stored, self._shared_gate)
+        self.planner = Planner(experts.stored, self._router, shared.stored if shared else None, self._shared_gate)
 
     @property
     def router_weight(self) -> Any:
@@ -173,7 +173,7 @@ class MoELayer(BaseLayer):
     def exact_slots(self, home: Place, x: Any) -> tuple[Any, Any]:
         """The oracle's ids and weights for tokens on the host."""
         weight, rule, *biases = self._router
-        selection, bias = (array and host_array(array.read(HOST)) for array in biases)
+        selection, bias = (None if array is None else host_array(array.read(HOST)) for array in biases)
         logits = oracle.router_logits(x, host_array(weight.read(HOST)), bias)
         if self.routing_function is None:
             return oracle.route(logits, rule, selection)

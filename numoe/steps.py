@@ -110,7 +110,7 @@ def grouped_gemm(
         as_it_is = format.block is None and format.global_scale is None and rows.dtype == format.dtype
         rows = Encoded(rows, None, format) if as_it_is else chosen.quantize(call.memory, rows, format)
     matrices = weights_for(b.stored, chosen, recipe)
-    biases = addend and addend.read(memory_of(addend.place, chosen), rows=True)
+    biases = None if addend is None else addend.read(memory_of(addend.place, chosen), rows=True)
     return call.give(chosen.grouped_gemm(call.memory, rows, matrices, call.take(edges), recipe, tactic, biases))
 
 

@@ -128,5 +128,6 @@ class StoredMatrix:
         return self._copies.get(layout, memory, make)
 
     def _encoded(self, data: Tensor, read: Callable[[StoredArray], Tensor]) -> Encoded:
-        scales, *others = (array and read(array) for array in (self.scales, self.global_scale, self.zero_points))
+        parts = self.scales, self.global_scale, self.zero_points
+        scales, *others = (None if array is None else read(array) for array in parts)
         return Encoded(data, scales, self.format, *others)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emulate.formats import PRESETS, resolve_format
 from emulate.architectures import DEFAULT_ARCH
+from emulate.formats import PRESETS, resolve_format
 from emulate.recipe import resolve_recipe
 
 # Ceilings measured on an H100 80GB HBM3: plain reads, and cuBLAS's dense GEMM (with block scales for FP8).

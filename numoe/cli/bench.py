@@ -67,7 +67,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
 
 
 def _chosen_peers(arguments: argparse.Namespace) -> list[str]:
-    suited = peers.GGUF_NAMES if arguments.format in cases.GGUF_MIXES else peers.NAMES
+    suited: tuple[str, ...] = peers.GGUF_NAMES if arguments.format in cases.GGUF_MIXES else peers.NAMES
     if arguments.format not in ERROR_LIMITS:  # No peer takes such weights.
         suited = ()
     if arguments.peers is None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from emulate.architectures import ARCHITECTURES
 from emulate.checks import integer
 from emulate.formats import FORMAT_NAMES, Format
 from emulate.recipe import describe
@@ -19,7 +20,6 @@ from numoe.arrays.tensor import BFLOAT16, FLOAT32, FLOAT64
 from numoe.checkpoints import load
 from numoe.cli.options import path_option
 from numoe.comparison import compare
-from emulate.architectures import ARCHITECTURES
 from numoe.engine.backends import BACKENDS
 from numoe.layer import MoELayer
 from numoe.testing.bits import digest

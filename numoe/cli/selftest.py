@@ -8,11 +8,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from emulate.architectures import ARCHITECTURES
 from emulate.checks import one_of
 from numoe import __version__
 from numoe.cli.options import path_option
 from numoe.cli.preconditions import check_output, require_gpu
-from emulate.architectures import ARCHITECTURES
 from numoe.engine.backends import choose_backend
 from numoe.selftest import recording
 from numoe.selftest.checks import GGUF, LEVELS, Outcome, SelfCheck, list_checks

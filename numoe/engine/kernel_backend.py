@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from emulate.activations import Resolved, Untraced
 from emulate.formats import Format, resolve_format
 from emulate.recipe import Recipe, gemm_arithmetic
@@ -30,6 +32,7 @@ from ptx.device import Device
 _REMEMBERED_CALLS = 512  # Kinds of call for each plan, and for routing; a new kind costs about a millisecond.
 _ACTIVATION_BLOCKS_PER_SM = 64
 _FLOATS = Format("fp32")
+_TOKEN_DTYPES: tuple[np.dtype, ...] = BFLOAT16, FLOAT16, FLOAT32
 
 
 class KernelBackend:
@@ -141,7 +144,7 @@ class KernelBackend:
     def warmup(self, plan: Plan, max_tokens: int) -> None:
         """Given a tactic, kernels differ only for few and many tokens, and by their type."""
         program = Program(self.target)
-        for tokens, dtype in product((1, max(max_tokens, 1)), (BFLOAT16, FLOAT16, FLOAT32)):
+        for tokens, dtype in product((1, max(max_tokens, 1)), _TOKEN_DTYPES):
             forward.run_every_tactic(program, program.empty((tokens, plan.weights.gate.shape[2]), dtype), plan)
         for launch in program.launches:
             self.target.load(launch.kernel)

@@ -44,12 +44,12 @@ class StoredExperts(NamedTuple):
 
     def for_backend(self, backend: Backend, recipes: Recipes, shared: Shared | None = None) -> ExpertWeights:
         gate, up, down = map(weights_for, self.matrices, [backend] * 3, recipes[:3])
-        gate_bias, up_bias, down_bias = (resident(bias, backend) for bias in self.biases)
+        gate_bias, up_bias, down_bias = (placed_for(bias, backend) for bias in self.biases)
         return ExpertWeights(gate, up, down, self.activation, gate_bias, up_bias, down_bias, shared)
 
     def on_host(self, shared: Shared | None = None) -> ExpertWeights:
         gate, up, down = (matrix.on_host() for matrix in self.matrices)
-        gate_bias, up_bias, down_bias = (bias and bias.read(HOST) for bias in self.biases)
+        gate_bias, up_bias, down_bias = (read_on_host(bias) for bias in self.biases)
         return ExpertWeights(gate, up, down, self.activation, gate_bias, up_bias, down_bias, shared)
 
 
@@ -65,7 +65,7 @@ class StoredRouter(NamedTuple):
 
     def for_backend(self, backend: Backend) -> Router:
         weight = self.weight.on(memory_of(self.weight.place, backend), rows=True)
-        return Router(weight, self.routing, resident(self.selection_bias, backend), resident(self.bias, backend))
+        return Router(weight, self.routing, placed_for(self.selection_bias, backend), placed_for(self.bias, backend))
 
 
 class Planner:
@@ -104,7 +104,7 @@ class Planner:
         return plan
 
     def on_host(self) -> ExpertWeights:
-        gate = self._shared_gate and self._shared_gate.read(HOST)
+        gate = read_on_host(self._shared_gate)
         return self._routed.on_host(self._shared and Shared(self._shared.on_host(), gate))
 
     def _choose(
@@ -118,12 +118,12 @@ class Planner:
         ]
         chosen = choose_for_weights("the experts", gemms, backend, arch, device)
         gate, up, down, *shared = (resolve_recipe(each, matrix.format, chosen.arch) for matrix, _, each in gemms)
-        return chosen, Recipes(gate, up, down, Recipes(*shared) if shared else None)
+        return chosen, Recipes(gate, up, down, Recipes(shared[0], shared[1], shared[2]) if shared else None)
 
     def _current(self, backend: Backend, recipes: Recipes) -> Plan:
         shared = None
         if self._shared is not None and recipes.shared is not None:
-            shared = Shared(self._shared.for_backend(backend, recipes.shared), resident(self._shared_gate, backend))
+            shared = Shared(self._shared.for_backend(backend, recipes.shared), placed_for(self._shared_gate, backend))
         weights = self._routed.for_backend(backend, recipes, shared)
         router = self._router and self._router.for_backend(backend)
         watch = watch_for((weights, router), self.sources, memory_of(self._routed.place, backend))
@@ -150,9 +150,13 @@ def weights_for(matrix: StoredMatrix, backend: Backend, recipe: Recipe) -> Encod
     return backend.layout(matrix.format, recipe).of(matrix, memory_of(matrix.place, backend))
 
 
-def resident(array: StoredArray | None, backend: Backend) -> Tensor | None:
+def read_on_host(array: StoredArray | None) -> Tensor | None:
+    return None if array is None else array.read(HOST)
+
+
+def placed_for(array: StoredArray | None, backend: Backend) -> Tensor | None:
     """A bias or a router's rows, where the backend computes."""
-    return array and array.on(memory_of(array.place, backend), rows=len(array.shape) > 1)
+    return None if array is None else array.on(memory_of(array.place, backend), rows=len(array.shape) > 1)
 
 
 def choose_for_weights(

@@ -1,7 +1,6 @@
 """Experts on tensor cores: a grouped GEMM for gate and up, with the activation if it can, and one for down."""
 
 import numpy as np
-from ptx.gemm.config import GemmConfig
 
 from emulate.formats import Format
 from emulate.recipe import Recipe, Recipes
@@ -23,6 +22,7 @@ from numoe.tactics.model import Problem
 from numoe.tactics.table import gemm_kernels
 from ptx.device import Device
 from ptx.gemm.arguments import Groups
+from ptx.gemm.config import GemmConfig
 
 _WIDTH_TO_GATHER_FIRST = 8192  # So many column tiles read each row that TMA saves more than a copy costs.
 _ACTIVATION_BLOCKS_PER_SM = 2  # So few leave room for the next GEMM to start fetching its weights.

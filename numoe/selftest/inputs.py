@@ -98,7 +98,9 @@ def experts(
         formats = dict(zip(parts, resolve_formats(format), strict=True))
         plain = Experts(*(random_weights((seed, name), formats[name], *options) for name, options in parts.items()))
     sizes = {"gate_bias": width, "up_bias": width, "down_bias": hidden} if biased else {}
-    biases = {name: rows((seed, name), (count, size), np.float32, wild=False) for name, size in sizes.items()}
+    biases: dict[str, Any] = {
+        name: rows((seed, name), (count, size), np.float32, wild=False) for name, size in sizes.items()
+    }
     return Experts(plain.gate, plain.up, plain.down, activation=activation, **biases)
 
 

@@ -25,6 +25,9 @@ def digest(array: Any) -> str:
     return hasher.hexdigest()[:16]
 
 
+_PARTS = {"global scales": "global_scale", "scales": "scales", "zero points": "zero_points", "codes": "data"}
+
+
 def assert_same_bits(actual: Any, expected: Any) -> None:
     """Raises AssertionError unless two arrays, or two `Quantized`, have the same shape, dtype and bits.
 
@@ -36,11 +39,9 @@ def assert_same_bits(actual: Any, expected: Any) -> None:
     if actual.format != expected.format:
         raise AssertionError(f"the formats differ: {actual.format}, expected {expected.format}")
     ours, theirs = on_host(actual), on_host(expected)
-    if ours.global_scale is not None:
-        _compare("global scales", ours.global_scale, theirs.global_scale)
-    if ours.scales is not None:
-        _compare("scales", ours.scales, theirs.scales)
-    _compare("codes", ours.data, theirs.data)
+    for name, part in _PARTS.items():
+        if getattr(ours, part) is not None:
+            _compare(name, getattr(ours, part), getattr(theirs, part))
 
 
 def _compare(what: str, actual: np.ndarray, expected: np.ndarray) -> None:

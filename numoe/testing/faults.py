@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from emulate.activations import Activation
+from emulate.architectures import DEFAULT_ARCH
 from emulate.formats import Format, resolve_format
 from emulate.formats.quantizers import Encoded, dequantize, quantize
 from emulate.layer import steps
-from emulate.architectures import DEFAULT_ARCH
 from emulate.recipe import resolve_recipe
 from numoe.experts import Experts
 from numoe.quantized import on_host

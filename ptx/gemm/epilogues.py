@@ -13,7 +13,7 @@ from ptx.language import Floats, device_function, each, evens, int32, nothing, o
 
 class WideEpilogue(Protocol):
     def __call__(
-        self, first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, results: Results
+        self, first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, results: Results, /
     ) -> None:
         """Takes one row's sums in a pair of panels; pairs count across tiles. All lanes call it, `live` or not."""
 

@@ -45,7 +45,7 @@ class GemmSpec:
         return cls(
             tokens=arithmetic.activation_element,
             weights=weights.element if isinstance(weights.element, str) else weights.element_type.name,
-            packed=weights.packed,
+            packed=weights.codes_per_byte > 1,
             scaling=arithmetic.scaling,
             scale=weights.scale,
             block=block if arithmetic.scaling is Scaling.PROMOTED else min(block, _MX_BLOCK),

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from ptx.gemm.config import WORD_SCALES
 
 from emulate.integers import ceil_div, round_up
 from numoe.arrays.host import host_tensor
@@ -17,6 +16,7 @@ from numoe.ops.gemm import fits_wide_tiles
 from numoe.ops.pack_scales import pack_scales, scale_span, unpack_scales
 from numoe.ops.program import Program
 from ptx.device import Device
+from ptx.gemm.config import WORD_SCALES
 
 _DEEPEST_STAGE = 256  # Of K.
 _ROW_ALIGNMENT = 16

@@ -1,5 +1,6 @@
 """Finding, prefetching, loading and decoding a warp's weights, of one matrix or of gate and up together."""
 
+from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -21,8 +22,8 @@ _prefetch_if = instruction("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", Non
 class WeightStream(NamedTuple):
     """Device functions on a `StreamAddress`. With two matrices, each gives a pair of results."""
 
-    locate: Operation  # (matrices, expert, tile, segment) -> address
-    prefetch: Operation  # (address, first chunk, end) asks L2 for some chunks.
+    locate: Callable[..., Any]  # (matrices, expert, tile, segment) -> address
+    prefetch: Callable[..., None]  # (address, first chunk, end) asks L2 for some chunks.
     factors: Operation  # (address) -> what the header holds
     words: Operation  # (address, chunk) -> the lane's part of it
     weights: Operation  # (words, factors) -> 32 floats

@@ -18,9 +18,9 @@ from tests.numoe.kernels.launch_each import short_trials
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 from numoe.ops import sort
-from ptx.targets import TARGETS
 from ptx.runtime.assembler import assemble_with_log
 from ptx.runtime.interpreted_device import InterpretedDevice
+from ptx.targets import TARGETS
 
 FLOAT = r"(?:\.\w+)*\.(?:b?f16(?:x2)?|f32(?:x2)?|f64)\b"
 FORBIDDEN = {

@@ -51,13 +51,8 @@ def test_further_tiles_are_those_of_a_poisson_count(mean, tile_rows):
 
 @pytest.mark.parametrize(("tokens", "global_experts"), [(1, 512), (40, 512), (1000, 512), (1000, 2048)])
 def test_the_expected_load_is_that_of_drawn_routing(tokens, global_experts):
-<<<<<<< HEAD
     rows = rows_per_expert(draw_ids(BenchCase(Shape("", 512, global_experts, 8, 32, 32), tokens)), 512)
-    problem = model.Problem.of_experts("bf16", 512, 32, 32, 8 * tokens, top_k=8)
-=======
-    rows = rows_per_expert(draw_ids(Case(Shape("", 512, global_experts, 8, 32, 32), tokens)), 512)
     problem = model.Problem.of_experts(BF16, 512, 32, 32, 8 * tokens, top_k=8)
->>>>>>> 1acaf43 (Describe a GEMM as data, and choose its loader and mainloop apart)
     load = model.expected_load(problem, 512 / global_experts)
     drawn = rows.sum(), np.count_nonzero(rows), np.ceil(rows / 16).sum()
     assert (load.rows, load.active_experts, load.row_tiles(16)) == pytest.approx(drawn, rel=0.04)
