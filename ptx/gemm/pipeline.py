@@ -10,7 +10,7 @@ from ptx.instructions import mbarrier, tma
 from ptx.instructions.memory import load_shared_4_ints, load_shared_int, store_shared_4_ints, store_shared_int
 from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.instructions.threads import from_lane, lane_index, set_registers
-from ptx.language import device_function, each, int32, nothing, select, shared_memory
+from ptx.language import Operation, device_function, each, int32, nothing, select, shared_memory
 from ptx.static import Static
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from emulate.integers import ceil_div
 from numoe.ops.fma.arguments import GateAndUp, GemvMatrix
