@@ -1,25 +1,37 @@
 """A layer's experts, and the call that runs them on routed tokens."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from emulate.activations import Activation, resolve_activation
 from emulate.checks import flag, integer
 from emulate.formats import Format, resolve_formats, stored_forms
 from emulate.recipe import Recipe, decodes_to_bf16
 from numoe.arrays import checks
-from numoe.arrays.stored import store
+from numoe.arrays.composites import Referable, Replacements
+from numoe.arrays.jobs import entry_point, like_first
+from numoe.arrays.stored import StoredArray, store
 from numoe.arrays.tensor import BFLOAT16, Tensor, half
 from numoe.engine.backends import check_device, check_tactic
 from numoe.engine.call import Call, check_out
 from numoe.engine.planner import Planner, StoredExperts, check_recipe
-from numoe.quantized import Quantized, as_array, check_quantized, check_tokens, halves_of, quantize, take_tokens
+from numoe.quantized import (
+    Quantized,
+    as_array,
+    check_quantized,
+    check_tokens,
+    halves_of,
+    quantize,
+    quantized_of,
+    take_tokens,
+)
 
 Formats = str | Format | tuple[str | Format, str | Format, str | Format]  # One for all, or gate's, up's and down's.
 _FLOATS = [Format(name) for name in ("bf16", "fp16", "fp32")]
 
 
-class Experts:
+class Experts(Referable):
     """E gated feed-forward networks: `gate` and `up` are [E, I, H] and `down` is [E, H, I].
 
     Each is a `Quantized` in a format of its own, or a bfloat16 or float16 array. Weights on a GPU are used in place;
@@ -58,6 +70,7 @@ class Experts:
         self._activation, self.token_shape = activation, ("T", hidden)
         self.stored = StoredExperts(matrices, resolve_activation(activation), biases, recipe)
         self.planner = Planner(self.stored)
+        super().__init__(self.planner.sources)
 
     @classmethod
     def from_dense(
@@ -204,6 +217,16 @@ class Experts:
         ]
         return Experts(*matrices, activation=self._activation, recipe=self._recipe_for(matrices), **self.biases)
 
+    def map(self, change: Callable[[StoredArray], StoredArray]) -> Self:
+        """The same networks over other arrays."""
+        matrices = (quantized_of(matrix.map(change)) for matrix in self.stored.matrices)
+        biases = (None if bias is None else change(bias) for bias in self.stored.biases)
+        named = dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
+        return type(self)(*matrices, activation=self._activation, recipe=self.recipe, **named)
+
+    def rebuilt(self, replacements: Replacements) -> Self:
+        return self.map(lambda array: array.over(replacements))
+
     def _recipe_for(self, matrices: list[Quantized]) -> Recipe | None:
         """A recipe is written for its formats. Only "quantise no activations" carries over, where weights decode."""
         recipe = self.recipe
@@ -231,6 +254,7 @@ class Experts:
         return f"<Experts {self.format_name} E={count} H={hidden} I={width} on {self.stored.place}>"
 
 
+@entry_point("x", like_first)
 def fused_experts(
     x: Any,
     experts: Experts,
@@ -259,6 +283,7 @@ def fused_experts(
 
     plan = experts.planner.plan(backend, arch, recipe, home.device)
     call, recipes = Call(home, plan.backend), plan.recipes
+    experts.planner.readers.add(call.memory)
     if not isinstance(rows, Tensor) and recipes.gate.activations != recipes.up.activations:
         raise ValueError(
             f"x is quantised, but gate takes tokens in {recipes.gate.activations} and up in {recipes.up.activations}; "

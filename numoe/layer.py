@@ -1,14 +1,16 @@
 """A whole MoE layer: a router and its experts."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from emulate.checks import integer
 from emulate.recipe import Recipe
 from emulate.reference import oracle
 from emulate.routing import Routing
 from numoe.arrays import checks, locate
+from numoe.arrays.composites import Referable, Replacements
 from numoe.arrays.host import HOST, host_array
+from numoe.arrays.jobs import entry_point, like_first
 from numoe.arrays.place import Located, Place
 from numoe.arrays.stored import StoredArray
 from numoe.arrays.tensor import FLOAT32, Tensor
@@ -23,7 +25,7 @@ from numoe.quantized import as_array, as_array_in
 from numoe.trace import trace_stages
 
 
-class BaseLayer:
+class BaseLayer(Referable):
     """A router, a shared expert, and the routed experts that this process has: all, or one rank's share."""
 
     def __init__(
@@ -54,6 +56,7 @@ class BaseLayer:
         )
         self._shared_gate = _check_shared(shared, shared_gate, experts, place)
         self.planner = Planner(experts.stored, self._router, shared.stored if shared else None, self._shared_gate)
+        super().__init__(self.planner.sources)
 
     @property
     def router_weight(self) -> Any:
@@ -93,6 +96,17 @@ class BaseLayer:
         for source in self.planner.sources:
             source.announced_writes += 1
 
+    def rebuilt(self, replacements: Replacements) -> Self:
+        weight, _, *biases = self._router
+        arrays = (None if array is None else array.over(replacements) for array in (*biases, self._shared_gate))
+        options: dict[str, Any] = dict(zip(("selection_bias", "router_bias", "shared_gate"), arrays, strict=True))
+        options["shared"] = self._shared.rebuilt(replacements) if self._shared else None
+        layer = object.__new__(type(self))
+        vars(layer).update(vars(self))
+        experts = self._experts.rebuilt(replacements)
+        BaseLayer.__init__(layer, weight.over(replacements), self._routing, experts, **options)
+        return layer
+
     def check_tokens(self, x: Any) -> Located:
         located = _, tokens = checks.check_array("x", x, checks.FLOATS, self._experts.token_shape)
         checks.check_slots("x", (tokens.shape[0], self._router.routing.top_k))
@@ -118,6 +132,7 @@ class MoELayer(BaseLayer):
     more expert that every token takes, with weight 1 or the sigmoid of the token's product with `shared_gate` [H].
     """
 
+    @entry_point("x", like_first)
     def __call__(
         self,
         x: Any,
@@ -135,6 +150,7 @@ class MoELayer(BaseLayer):
             check_tactic(tactic)
         plan = self.plan(backend, arch, recipe, home.device)
         call = Call(home, plan.backend)
+        self.planner.readers.add(call.memory)
         output, rows = call.output(tokens.shape, tokens.dtype, target), call.take_rows(tokens)
         assert plan.router is not None
         if self.routing_function is None:
@@ -159,6 +175,7 @@ class MoELayer(BaseLayer):
         plan = self.plan(backend, arch, recipe, device)
         plan.backend.warmup(plan, max_tokens)
 
+    @entry_point("x")
     def oracle(self, x: Any) -> Any:
         """The layer in float64 on the dequantised weights, router included. It is computed on the host."""
         home, tokens = self.check_tokens(x)
@@ -177,9 +194,10 @@ class MoELayer(BaseLayer):
         logits = oracle.router_logits(x, host_array(weight.read(HOST)), bias)
         if self.routing_function is None:
             return oracle.route(logits, rule, selection)
-        ids, weights = call_routing(self.routing_function, as_array_in(home, logits), home, len(x), exact=True)
+        ids, weights, _ = call_routing(self.routing_function, as_array_in(home, logits), home, len(x), exact=True)
         return home.read(ids), home.read(weights)
 
+    @entry_point("x")
     def trace(
         self,
         x: Any,
@@ -196,6 +214,7 @@ class MoELayer(BaseLayer):
         plan = self.plan(backend, arch, recipe, home.device)
         assert plan.router is not None
         call = Call(home, plan.backend)
+        self.planner.readers.add(call.memory)
         return trace_stages(call, call.take_rows(tokens), plan.router, self.routing_function, plan, tactic)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,7 +1,8 @@
 """Tensors in a number format."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -10,8 +11,11 @@ import numpy as np
 
 from emulate.formats import Format, quantizers, resolve_format, stored_forms
 from numoe.arrays import checks, locate
+from numoe.arrays.composites import Composite, torch_sources
 from numoe.arrays.host import host_tensor
+from numoe.arrays.jobs import Job, entry_point
 from numoe.arrays.place import Place, kernel_dtype
+from numoe.arrays.readers import Readers
 from numoe.arrays.stored import StoredArray, StoredMatrix, as_dtype, store, store_result
 from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, Encoded, Tensor, half
 from numoe.engine.backends import choose_backend
@@ -22,7 +26,7 @@ from numoe.engine.protocol import Backend
 _PLAIN_FORMATS = {BFLOAT16: "bf16", FLOAT16: "fp16"}
 
 
-class Quantized:
+class Quantized(Composite):
     """A [rows, columns] or [E, rows, columns] tensor as codes and scales. The arrays are wrapped, not copied.
 
     `data` holds the format's elements, or a float's bits as unsigned integers; FP4 goes two to a byte, the even column
@@ -54,6 +58,17 @@ class Quantized:
         outer = _check_global_scale(global_scale, format, shape, place)
         self.stored = StoredMatrix(codes, factors, format, outer, _check_zero_points(zero_points, format, factors))
 
+    @cached_property
+    def tensors(self) -> list[Any]:  # type: ignore[override]
+        return [source.array for source in torch_sources(self.stored.sources)]
+
+    @cached_property
+    def readers(self) -> Readers:
+        return Readers(self.stored)
+
+    def taken_apart(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _put_together, (self.data, self.scales, self.format, self.global_scale, self.zero_points)
+
     @property
     def format(self) -> Format:
         return self.stored.format
@@ -78,6 +93,7 @@ class Quantized:
     def zero_points(self) -> Any:
         return as_array(self.stored.zero_points)
 
+    @entry_point("self")
     def dequantize(self) -> Any:
         """The values as float32, in an array of `data`'s kind. They are computed on the host."""
         parts = halves_of("data", self) if _has_scales_by_half(self.stored) else [self]
@@ -105,24 +121,43 @@ class Quantized:
         return f"<Quantized {self.format} {checks.show(self.shape)} on {self.stored.place}>"
 
 
+def _put_together(data: Any, scales: Any, format: Format, global_scale: Any, zero_points: Any) -> Quantized:
+    return Quantized(data, scales, format, global_scale=global_scale, zero_points=zero_points)
+
+
 def quantize(
     x: Any, format: str | Format, *, role: str = "weight", backend: str = "auto", arch: str | None = None
 ) -> Quantized:
-    """Quantises a [rows, columns] or [E, rows, columns] array. One that has the format's type already is wrapped."""
+    """Quantises a [rows, columns] or [E, rows, columns] array. One that has the format's type already is wrapped.
+
+    Quantised weights are a snapshot. Quantised activations stay in torch's autograd graph.
+    """
+    wanted = resolve_format(format, role)
+    if not wanted.has_scales and locate("x", x)[1].dtype == wanted.dtype:
+        _check_quantizing(x, wanted, backend, arch)
+        return quantized_of(StoredMatrix(store("x", x), None, wanted))
+    return (_QUANTIZE_TOKENS if role == "activation" else _quantize)(x, wanted, backend, arch)
+
+
+def _quantize(x: Any, wanted: Format, backend: str, arch: str | None) -> Quantized:
+    call = _check_quantizing(x, wanted, backend, arch)
+    rows = call.take_rows(checks.check_floats("x", x, None)[1])
+    return quantized_result(call, call.backend.quantize(call.memory, rows, wanted))
+
+
+_QUANTIZE_TOKENS = Job(_quantize, fake=None, name="quantize")
+
+
+def _check_quantizing(x: Any, wanted: Format, backend: str, arch: str | None) -> Call:
     place, tensor = checks.check_array("x", x, checks.ANY_FLOATS, None)
     _check_rank("x", tensor.shape)
-    wanted = resolve_format(format, role)
 
     def refusal(candidate: Backend) -> str | None:
         if candidate.name != "emulate" and tensor.shape[-1] % checks.SIZE_MULTIPLE:
             return f"there are {tensor.shape[-1]} columns, and kernels need a multiple of {checks.SIZE_MULTIPLE}"
         return candidate.quantize_refusal(wanted)
 
-    call = Call(place, choose_backend(backend, arch, place.device, refusal))
-    if wanted.block is None and wanted.global_scale is None and tensor.dtype == wanted.dtype:
-        return quantized_of(StoredMatrix(store("x", x), None, wanted))
-    rows = call.take_rows(checks.check_floats("x", x, None)[1])
-    return quantized_result(call, call.backend.quantize(call.memory, rows, wanted))
+    return Call(place, choose_backend(backend, arch, place.device, refusal))
 
 
 def quantized_of(stored: StoredMatrix) -> Quantized:
@@ -152,8 +187,9 @@ def halves_of(name: str, fused: Quantized) -> tuple[Quantized, Quantized]:
         and stored.scales.shape == format.scale_shape(fused.shape)
     ):
         raise ValueError(
-            f"{name} has a scale block that straddles gate and up: each has {rows} rows, and a block of {format} "
-            f"has {format.block[0]}; quantise the halves apart and pass them to Experts(gate, up, down)"
+            f"{name} has a scale block that straddles gate and up, if its blocks run on through both: each has {rows} "
+            f"rows, and a block of {format} has {format.block[0]}. Pass the halves, each with scales of its own, to "
+            "Experts(gate, up, down)"
         )
 
     def part(index: int) -> Quantized:

@@ -10,6 +10,7 @@ from emulate.formats import Format, resolve_format
 from emulate.recipe import Recipe, resolve_recipe
 from emulate.routing import MAX_EXPERTS, Routing
 from numoe.arrays import checks
+from numoe.arrays.jobs import derived_from, entry_point
 from numoe.arrays.place import Place
 from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor, may_overlap
 from numoe.engine.backends import check_tactic, choose_backend
@@ -20,6 +21,7 @@ from numoe.engine.routing import RoutingFunction, call_routing, check_routing
 from numoe.quantized import Quantized, check_quantized, check_tokens, quantized_result, take_tokens
 
 
+@entry_point("logits")
 def route(
     logits: Any,
     routing: Routing | RoutingFunction,
@@ -35,8 +37,8 @@ def route(
     check_routing(routing, count, selection_bias)
     if not isinstance(routing, Routing):
         choose_backend(backend, arch, home.device)
-        ids, weights = call_routing(routing, home.wrap(home.convert(scores, FLOAT32)), home, tokens)
-        return home.wrap(home.convert(ids, INT32)), home.wrap(home.convert(weights, FLOAT32))
+        ids, weights, given = call_routing(routing, home.wrap(home.convert(scores, FLOAT32)), home, tokens)
+        return home.wrap(home.convert(ids, INT32)), derived_from(home.wrap(home.convert(weights, FLOAT32)), given)
     checks.check_slots("logits", (tokens, routing.top_k))
     bias = None if selection_bias is None else checks.check_float32("selection_bias", selection_bias, (count,), home)[1]
     call = Call(home, choose_backend(backend, arch, home.device))
@@ -44,6 +46,7 @@ def route(
     return call.give(ids), call.give(weights)
 
 
+@entry_point("x")
 def gather(
     x: Any,
     ids: Any,
@@ -74,6 +77,7 @@ def gather(
     return quantized_result(call, gathered), call.give(offsets), call.give(positions)
 
 
+@entry_point("a")
 def grouped_gemm(
     a: Any,
     b: Any,
@@ -109,11 +113,13 @@ def grouped_gemm(
     if isinstance(rows, Tensor):
         as_it_is = format.block is None and format.global_scale is None and rows.dtype == format.dtype
         rows = Encoded(rows, None, format) if as_it_is else chosen.quantize(call.memory, rows, format)
+    b.readers.add(call.memory)
     matrices = weights_for(b.stored, chosen, recipe)
     biases = None if addend is None else addend.read(memory_of(addend.place, chosen), rows=True)
     return call.give(chosen.grouped_gemm(call.memory, rows, matrices, call.take(edges), recipe, tactic, biases))
 
 
+@entry_point("gate")
 def activate(
     gate: Any,
     up: Any,
@@ -140,6 +146,7 @@ def activate(
     return quantized_result(call, hidden)
 
 
+@entry_point("rows")
 def scatter(
     rows: Any,
     positions: Any,

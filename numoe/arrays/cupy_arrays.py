@@ -9,10 +9,7 @@ import numpy as np
 
 from numoe.arrays.place import Located, Place, kernel_dtype
 from numoe.arrays.tensor import Tensor, as_integers, dense_strides
-
-# CuPy's pool knows nothing of graphs. A block freed after capture would go to another array, which each replay
-# would then overwrite, so the blocks of captured calls are never given back.
-_captured_blocks: list[Any] = []
+from ptx.runtime.cuda import pending
 
 
 def locate(name: str, array: Any) -> Located:
@@ -37,6 +34,10 @@ class CuPyGpu(Place):
     def stream(self) -> int:
         return cupy.cuda.get_current_stream(self.device).ptr
 
+    @property
+    def stream_owner(self) -> object:
+        return cupy.cuda.get_current_stream(self.device)
+
     def is_capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream(self.device)
         return bool(stream.ptr) and stream.is_capturing()
@@ -44,9 +45,8 @@ class CuPyGpu(Place):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         with self._made_current:
             block = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
-            stream = cupy.cuda.get_current_stream()
-            if stream.ptr and stream.is_capturing():
-                _captured_blocks.append(block)
+        if self.is_capturing():  # The pool would give the block to another array, which each replay would overwrite.
+            pending.hold(block, [pending.end_of_graph(self.device, self.stream)])
         return Tensor(block.ptr, shape, dense_strides(shape, dtype.itemsize), dtype, block)
 
     def wrap(self, tensor: Tensor) -> Any:

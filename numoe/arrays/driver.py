@@ -21,6 +21,13 @@ class DriverGpu(Place):
     def stream(self) -> int:
         return self._stream if isinstance(self._stream, int) else int(self._stream.__cuda_stream__()[1])
 
+    @property
+    def stream_owner(self) -> object:
+        return self._stream
+
+    def is_capturing(self) -> bool:
+        return self.stream != 0 and memory.is_capturing(self.device, self.stream)
+
     def synchronize(self) -> None:
         memory.synchronize(self.device)
 

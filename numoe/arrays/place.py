@@ -22,6 +22,11 @@ class Place(ABC):
         """The caller's current CUDA stream."""
         return 0
 
+    @property
+    def stream_owner(self) -> object:
+        """What keeps that stream alive. Torch never destroys its own."""
+        return None
+
     def is_capturing(self) -> bool:
         """Whether work on that stream goes into a CUDA graph."""
         return False
@@ -68,6 +73,9 @@ class Place(ABC):
     def counts_writes(self, array: Any) -> bool:
         """Whether `write_probes` sees writes without getting in their way."""
         return False
+
+    def note_write(self, array: Any) -> None:  # noqa: B027
+        """Tells a library that counts writes of one that it has not seen."""
 
     def copy_of(self, values: np.ndarray) -> Tensor:
         tensor = self.empty(values.shape, values.dtype)

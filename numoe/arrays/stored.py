@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from emulate.formats import Format
+from numoe.arrays.composites import Replacements
 from numoe.arrays.copies import Copies, Value
 from numoe.arrays.host import HOST, host_tensor
 from numoe.arrays.place import Located, Place
@@ -30,6 +31,9 @@ class StoredArray:
 
     def read_as(self, dtype: np.dtype) -> "StoredArray":
         return self if dtype == self.dtype else StoredArray(self.source, self._views, dtype)
+
+    def over(self, replacements: Replacements) -> "StoredArray":
+        return StoredArray(replacements.get(self.source, self.source), self._views, self._dtype)
 
     def locate(self) -> Tensor:
         """In its own memory and dtype."""
@@ -97,6 +101,11 @@ class StoredMatrix:
         self.arrays = [array for array in (data, scales, global_scale, zero_points) if array is not None]
         self.sources = [array.source for array in self.arrays]
         self._copies = Copies(self.sources)
+
+    def map(self, change: Callable[[StoredArray], StoredArray]) -> "StoredMatrix":
+        parts = self.scales, self.global_scale, self.zero_points
+        scales, *others = (None if array is None else change(array) for array in parts)
+        return StoredMatrix(change(self.data), scales, self.format, *others)
 
     def read(self, memory: Place) -> Encoded:
         """In the plain layout on `memory`'s device. Any copy is new, and is not kept."""

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import ml_dtypes
 import numpy as np
 import torch
+from torch.autograd.graph import increment_version
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from numoe.arrays.host import Host, host_array
@@ -95,13 +96,21 @@ class _Torch(Place):
         return [array.data_ptr]
 
     def write_probes(self, array: Any, aliases: Iterable[Any]) -> list[Probe]:
-        _count_optimizer_steps()
-        steps = partial(getitem, _steps_taken.setdefault(array.untyped_storage(), [0]), 0)
+        steps = partial(getitem, optimizer_steps(array), 0)
         # Torch has no public name for the version counter, and inference tensors have none at all.
         return [steps] if array.is_inference() else [steps, partial(getattr, array, "_version")]
 
     def counts_writes(self, array: Any) -> bool:
         return not array.is_inference()
+
+    def note_write(self, array: Any) -> None:
+        increment_version(array)
+
+
+def optimizer_steps(array: torch.Tensor) -> list[int]:
+    """Its one entry counts the steps that optimisers take on the array's memory from now on."""
+    _count_optimizer_steps()
+    return _steps_taken.setdefault(array.untyped_storage(), [0])
 
 
 @cache

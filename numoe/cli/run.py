@@ -146,7 +146,7 @@ def _parse_format(text: str) -> str | Format:
 
 def _prompt_inputs(source: str, prompt: str, layer: int) -> np.ndarray:
     try:
-        from numoe.integrations.whole_models import layer_inputs
+        from numoe.integrations.model_inputs import layer_inputs
     except ModuleNotFoundError as error:
         raise RuntimeError(f"--prompt needs torch and transformers, and {error.name} is not installed") from None
     return to_numpy(layer_inputs(source, prompt, layer=layer))

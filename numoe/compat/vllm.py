@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from emulate.integers import ceil_div
 from numoe.compat.arguments import CODES, FLOATS, IDS, VALUES, WEIGHT_SCALES, check_tensors, refuse
 from numoe.integrations.torch_experts import FusedWeights, run_experts
 
@@ -98,11 +99,12 @@ def _scales(config: Any, w1: torch.Tensor, w2: torch.Tensor) -> tuple[torch.Tens
         return None, None
     block = getattr(config, "block_shape", None)
     refuse("quant_config.block_shape", block and list(block), [128, 128])
-    experts, hidden, width = len(w2), -(-w2.shape[1] // 128), -(-w2.shape[2] // 128)
+    experts = len(w2)
+    fused, hidden, width = (ceil_div(size, 128) for size in (w1.shape[1], *w2.shape[1:]))
     check_tensors(
         w1=(w1, w1.shape, CODES),
         w2=(w2, w2.shape, CODES),
-        w1_scale=(w1_scale, (experts, "2I / 128", hidden), WEIGHT_SCALES),
+        w1_scale=(w1_scale, (experts, fused, hidden), WEIGHT_SCALES),
         w2_scale=(w2_scale, (experts, hidden, width), WEIGHT_SCALES),
     )
     return w1_scale, w2_scale

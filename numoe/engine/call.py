@@ -6,6 +6,7 @@ import numpy as np
 
 from numoe.arrays.checks import check_array
 from numoe.arrays.host import HOST, host_tensor, with_dense_rows
+from numoe.arrays.jobs import derived_from
 from numoe.arrays.place import Place
 from numoe.arrays.tensor import Encoded, Tensor
 from numoe.engine.protocol import Backend
@@ -14,13 +15,14 @@ from numoe.engine.protocol import Backend
 class Call:
     """`home` is where the caller's arrays live; `memory` is where the backend's do. On one GPU they are the same."""
 
-    __slots__ = ("backend", "home", "in_place", "memory")
+    __slots__ = ("backend", "home", "in_place", "memory", "routed_by")
 
     def __init__(self, home: Place, backend: Backend) -> None:
         self.home = home
         self.backend = backend
         self.in_place = home.device == backend.device
         self.memory = home if self.in_place else memory_of(home, backend)
+        self.routed_by: Any = None  # The weights that a routing function gave. They may carry its own gradients.
 
     def take(self, tensor: Tensor) -> Tensor:
         """The tensor where the backend computes."""
@@ -49,7 +51,7 @@ class Call:
 
     def give(self, tensor: Tensor) -> Any:
         """A backend's result as an array of the caller's kind."""
-        return self.home.wrap(self.bring_home(tensor))
+        return self._tied(self.home.wrap(self.bring_home(tensor)))
 
     def output(self, shape: tuple[int, ...], dtype: np.dtype, out: Tensor | None) -> Tensor:
         """What the backend is to write: the caller's `out` if that is on its GPU."""
@@ -60,10 +62,14 @@ class Call:
     def finish(self, output: Tensor, out: Tensor | None, out_array: Any) -> Any:
         """The call's result, once the backend has been given `output`."""
         if out is None:
-            return self.home.result(output) if self.in_place else self.give(output)
+            return self._tied(self.home.result(output)) if self.in_place else self.give(output)
         if output is not out:
             self.home.write(out, self.memory.read(output))
-        return out_array
+        tied = self._tied(out_array)
+        return out_array if tied is out_array else out_array.copy_(tied)
+
+    def _tied(self, result: Any) -> Any:
+        return result if self.routed_by is None else derived_from(result, self.routed_by)
 
 
 def memory_of(home: Place, backend: Backend) -> Place:
@@ -78,17 +84,18 @@ def memory_of(home: Place, backend: Backend) -> Place:
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, home: Place) -> Tensor:
-    _, tensor = check_array("out", out, {dtype: None}, shape, home)
+    place, tensor = check_array("out", out, {dtype: None}, shape, home)
     if isinstance(out, np.ndarray) and not (out.flags.writeable and tensor.owner is out):
         raise ValueError("out is read-only, misaligned or in another byte order; it must be a plain writable array")
     if hasattr(out, "is_neg") and out.is_neg():
         raise ValueError("out is a lazily negated view; it must be a plain tensor")
     if getattr(out, "requires_grad", False):
-        raise ValueError("out requires a gradient; numoe computes none, so it must be a tensor that does not")
+        raise ValueError("out requires a gradient that this call cannot carry; it must be a tensor that does not")
     axes = sorted((abs(stride), size) for stride, size in zip(tensor.strides, shape, strict=True) if size > 1)
     covered = dtype.itemsize
     for stride, size in axes if all(shape) else ():
         if stride < covered:
             raise ValueError(f"out has strides {list(tensor.strides)}; its elements must not overlap")
         covered = stride * size
+    place.note_write(out)
     return tensor

@@ -11,6 +11,7 @@ from emulate.routing import Routing
 from numoe.arrays.copies import tensors_in, watch_for
 from numoe.arrays.host import HOST
 from numoe.arrays.place import Place
+from numoe.arrays.readers import Readers
 from numoe.arrays.sources import Source
 from numoe.arrays.stored import StoredArray, StoredMatrix
 from numoe.arrays.tensor import Encoded, Tensor
@@ -87,6 +88,7 @@ class Planner:
         self._choices: dict[tuple[object, ...], tuple[Backend, Recipes]] = {}
         self._by_choice: dict[tuple[Backend, Recipes], Plan] = {}
         self._by_options: dict[tuple[object, ...], Plan] = {}
+        self.readers = Readers((routed, router, shared, shared_gate))
 
     def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
         """For the weights as they are now. `device` is the GPU that the tokens are on, if any."""

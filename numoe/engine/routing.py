@@ -26,8 +26,8 @@ def check_routing(routing: Any, experts: int, selection_bias: Any) -> None:
 
 def call_routing(
     function: RoutingFunction, logits: Any, home: Place, tokens: int, *, exact: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The function's ids and weights, checked. With `exact`, float64 weights are kept."""
+) -> tuple[Tensor, Tensor, Any]:
+    """The function's ids and weights, checked, and its own array of weights. With `exact`, float64 ones are kept."""
     result = function(logits)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"the routing function returned a {type(result).__name__}; it must return (ids, weights)")
@@ -35,8 +35,8 @@ def call_routing(
     checks.check_slots("the routing function's ids", ids.shape)
     name = "the routing function's weights"
     if exact:
-        return ids, checks.check_array(name, result[1], checks.ANY_FLOATS, ids.shape, home)[1]
-    return ids, checks.check_floats(name, result[1], ids.shape, home)[1]
+        return ids, checks.check_array(name, result[1], checks.ANY_FLOATS, ids.shape, home)[1], result[1]
+    return ids, checks.check_floats(name, result[1], ids.shape, home)[1], result[1]
 
 
 def route_tokens(
@@ -46,5 +46,5 @@ def route_tokens(
     logits = call.backend.router_logits(call.memory, tokens, router.weight, router.bias)
     if function is None:
         return logits, *call.backend.route(call.memory, logits, router.routing, router.selection_bias)
-    ids, weights = call_routing(function, call.give(logits), call.home, tokens.shape[0])
+    ids, weights, call.routed_by = call_routing(function, call.give(logits), call.home, tokens.shape[0])
     return logits, call.take(ids), call.take(weights)

@@ -1,16 +1,21 @@
-"""The experts as a torch op that takes their weights with every call, as transformers and vLLM pass them."""
+"""Experts whose weights come with every call, as transformers and vLLM pass them."""
 
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from emulate.formats import Format
+from emulate.integers import ceil_div
+from numoe.arrays.jobs import Job
+from numoe.arrays.lent import LentCache
+from numoe.arrays.stored import StoredArray, store
+from numoe.arrays.tensor import FLOAT32, Tensor
 from numoe.experts import Experts, fused_experts
-from numoe.integrations.gradients import refuse_gradients
 from numoe.quantized import Quantized
+from numoe.steps import activate, gather, grouped_gemm, scatter
 
-_REMEMBERED_LAYERS = 1024
+_BLOCK = 128
 
 
 class FusedWeights(NamedTuple):
@@ -24,25 +29,21 @@ class FusedWeights(NamedTuple):
     down_bias: torch.Tensor | None = None
     order: str = "gate_first"  # Of gate_up's rows. Or "up_first", or, without scales, "interleaved".
     activation: str = "silu"
+    transposed: bool = False  # Whether the matrices come as [E, H, 2I] and [E, I, H] instead.
 
     def as_experts(self) -> Experts:
-        down, bias = _matrix(self.down, self.down_scales), self.gate_up_bias
-        options: dict[str, Any] = {"activation": self.activation, "down_bias": self.down_bias}
-        if self.order == "interleaved":
-            gate, up = (_matrix(self.gate_up[:, first::2], None) for first in (0, 1))
-            if bias is not None:
-                options |= {"gate_bias": bias[:, 0::2], "up_bias": bias[:, 1::2]}
-            return Experts(gate, up, down, **options)
-        gate_up = _matrix(self.gate_up, self.gate_up_scales)
-        return Experts.from_fused(gate_up, down, gate_first=self.order == "gate_first", gate_up_bias=bias, **options)
+        """They read these tensors as they are at each call."""
+        named = zip(self._fields, self[:6], strict=False)
+        return _experts(*(None if tensor is None else store(name, tensor) for name, tensor in named), *self[6:])
 
-    def in_float32(self) -> "FusedWeights":
-        """With scales and biases of the type that `Experts` reads in place."""
-        return FusedWeights._make((*self[:2], *map(_as_float32, self[2:6]), *self[6:]))
+    def for_one_call(self) -> "FusedWeights":
+        """With tensors that kernels read in place. Scales and biases are small, so theirs are made anew each time."""
+        gate_up, down = (_by_output(matrices, self.transposed) for matrices in self[:2])
+        return FusedWeights._make((gate_up, down, *map(_as_float32, self[2:6]), self.order, self.activation, False))
 
     def remembered(self) -> Experts:
         """`as_experts`, without the millisecond that planning a call costs. It is valid while these tensors live."""
-        return _experts_at(*map(_where, self))
+        return _remembered_experts.get(self[:6], self[6:])
 
 
 def run_experts(
@@ -53,77 +54,99 @@ def run_experts(
     x_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`numoe.fused_experts` on x's device. With `x_scales` [T, H / 128], x holds E4M3 codes."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or type(x) is not torch.Tensor:
-        return _op(x, x_scales, ids, weights, *experts)
-    return _compute(x, x_scales, ids, weights, *experts)  # The dispatcher would add half to an eager call's time.
+    return _JOB(x, x_scales, ids, weights, *experts)
 
 
 def _compute(
     x: torch.Tensor, x_scales: torch.Tensor | None, ids: torch.Tensor, weights: torch.Tensor, *rest: Any
 ) -> Any:
     tokens = x.contiguous() if x_scales is None else Quantized(x.contiguous(), x_scales, "fp8_block", role="activation")
-    experts = FusedWeights(*rest)
+    experts, backend = FusedWeights(*rest), "auto" if x.is_cuda else "emulate"
     if experts.gate_up.device != x.device:
         raise ValueError(f"the experts are on {experts.gate_up.device}; they must be on {x.device}, with the tokens")
-    if not x.is_cuda:
-        return fused_experts(tokens, experts.as_experts(), ids, weights, backend="emulate")
-    experts = experts.in_float32()  # Anew for each call, since their owner may change them.
-    return fused_experts(tokens, experts.remembered(), ids, weights)
+    experts = experts.for_one_call()
+    if _has_straddling_block(experts):
+        return _with_one_first_gemm(tokens, ids, weights, experts, backend)
+    return fused_experts(tokens, experts.remembered(), ids, weights, backend=backend)
 
 
-_op = torch.library.custom_op(
-    "numoe::fused_experts",
-    _compute,
-    mutates_args=(),
-    schema="(Tensor x, Tensor? x_scales, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, "
-    "Tensor? gate_up_scales, Tensor? down_scales, Tensor? gate_up_bias, Tensor? down_bias, str order, str activation) "
-    "-> Tensor",
-)
-refuse_gradients(_op)
-
-
-@_op.register_fake
-def _(x: torch.Tensor, x_scales: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+def _fake(x: torch.Tensor, x_scales: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=x.dtype if x_scales is None else torch.bfloat16)
 
 
-class _Memory(NamedTuple):
-    """Where a tensor is, without keeping it alive."""
-
-    address: int
-    shape: torch.Size
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def view(self) -> torch.Tensor:
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        size = (last + 1) * self.dtype.itemsize if all(self.shape) else 0
-        storage = torch._C._construct_storage_from_data_pointer(self.address, self.device, size)
-        return torch.empty(0, dtype=self.dtype, device=self.device).set_(storage, 0, self.shape, self.strides)
+_JOB = Job(_compute, _fake, "fused_weights")
 
 
-def _where(part: Any) -> Any:
-    if isinstance(part, torch.Tensor):
-        return _Memory(part.data_ptr(), part.shape, part.stride(), part.dtype, part.device)
-    return part
+def _has_straddling_block(experts: FusedWeights) -> bool:
+    """Whether the blocks of scales run on through gate and up, so that one has rows of both."""
+    if (scales := experts.gate_up_scales) is None:
+        return False
+    rows = experts.gate_up.shape[1]
+    return rows % (2 * _BLOCK) != 0 and scales.ndim == 3 and scales.shape[1] == ceil_div(rows, _BLOCK)
 
 
-@lru_cache(maxsize=_REMEMBERED_LAYERS)
-def _experts_at(*parts: Any) -> Experts:
-    """Experts that read the weights in place and own none of them.
+def _with_one_first_gemm(x: Any, ids: torch.Tensor, weights: torch.Tensor, experts: FusedWeights, backend: str) -> Any:
+    """Gate and up as one matrix, whose row r has the scales of block r // 128."""
+    gate_up = Quantized(experts.gate_up, experts.gate_up_scales, "fp8_block")
+    down = Quantized(experts.down, experts.down_scales, "fp8_block")
+    rows, offsets, positions = gather(x, ids, gate_up.shape[0], format="fp8_block", backend=backend)
+    first, second = grouped_gemm(rows, gate_up, offsets, bias=experts.gate_up_bias, backend=backend).chunk(2, dim=1)
+    gate, up = (first, second) if experts.order == "gate_first" else (second, first)
+    hidden = activate(gate, up, activation=experts.activation, backend=backend)
+    outputs = grouped_gemm(hidden, down, offsets, bias=experts.down_bias, backend=backend)
+    dtype = torch.bfloat16 if isinstance(x, Quantized) else x.dtype
+    return scatter(outputs, positions, weights, dtype=dtype, backend=backend)
 
-    So a model that is moved or deleted frees its memory, and an entry is only ever found again by a call that brings
-    live tensors of the same layout at the same addresses.
-    """
-    return FusedWeights._make(part.view() if isinstance(part, _Memory) else part for part in parts).as_experts()
+
+def _experts(*parts: Any) -> Experts:
+    """Of the fields of `FusedWeights`, with a `StoredArray` for each tensor."""
+    gate_up, down, gate_up_scales, down_scales, bias, down_bias, order, activation, transposed = parts
+    if transposed:
+        gate_up, down = gate_up.viewed(_transposed), down.viewed(_transposed)
+    down, options = _matrix(down, down_scales), {"activation": activation, "down_bias": down_bias}
+    if order != "interleaved":
+        fused = _matrix(gate_up, gate_up_scales)
+        return Experts.from_fused(fused, down, gate_first=order == "gate_first", gate_up_bias=bias, **options)
+    even, odd = _every_other_row(0), _every_other_row(1)
+    if bias is not None:
+        options |= {"gate_bias": bias.viewed(even), "up_bias": bias.viewed(odd)}
+    return Experts(_matrix(gate_up.viewed(even), None), _matrix(gate_up.viewed(odd), None), down, **options)
+
+
+def _matrix(data: StoredArray, scales: StoredArray | None) -> Any:
+    if scales is not None:
+        return Quantized(data, scales, "fp8_block")
+    return Quantized(data, None, Format("fp32")) if data.dtype == FLOAT32 else data
+
+
+def _by_output(matrices: torch.Tensor, transposed: bool) -> torch.Tensor:
+    """[E, out, in] with dense rows. The model's own tensor is never changed."""
+    if matrices.stride(1 if transposed else 2) == 1:
+        return matrices.mT if transposed else matrices
+    if not isinstance(matrices, torch.nn.Parameter):  # Compiled code rewrites its own buffers and counts no writes.
+        return (matrices.mT if transposed else matrices).contiguous()
+    stored = _dense_copies.get([matrices], (transposed,))
+    return stored.place.wrap(stored.on(stored.place, rows=True))
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    (count, rows, columns), (between, down, across) = tensor.shape, tensor.strides
+    return tensor._replace(shape=(count, columns, rows), strides=(between, across, down))
+
+
+def _every_other_row(first: int) -> Callable[[Tensor], Tensor]:
+    def view(tensor: Tensor) -> Tensor:
+        (count, rows, *rest), (between, down, *across) = tensor.shape, tensor.strides
+        return tensor._replace(
+            address=tensor.address + first * down, shape=(count, rows // 2, *rest), strides=(between, 2 * down, *across)
+        )
+
+    return view
 
 
 def _as_float32(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return tensor if tensor is None or tensor.dtype is torch.float32 else tensor.float()
 
 
-def _matrix(data: torch.Tensor, scales: torch.Tensor | None) -> Any:
-    if scales is not None:
-        return Quantized(data, _as_float32(scales), "fp8_block")
-    return Quantized(data, None, Format("fp32")) if data.dtype is torch.float32 else data
+_remembered_experts = LentCache(FusedWeights._fields, _experts)
+_dense_copies = LentCache(["a weight"], lambda array, transposed: array.viewed(_transposed) if transposed else array)

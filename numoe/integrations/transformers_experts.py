@@ -25,21 +25,11 @@ def register_transformers() -> None:
 def _forward(
     module: torch.nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    if isinstance(module, GptOssExperts) and not torch.compiler.is_compiling():
-        _store_by_output(module.gate_up_proj)
-        _store_by_output(module.down_proj)
     return run_experts(hidden_states, top_k_index, top_k_weights, weights_of(module))
 
 
-def _store_by_output(parameter: torch.Tensor) -> None:
-    """Gives [E, in, out] weights the strides of [E, out, in] once, so that no call has to copy them."""
-    if parameter.stride(1) != 1:
-        with torch.inference_mode(parameter.is_inference()):
-            parameter.data = parameter.data.mT.contiguous().mT
-
-
 def weights_of(module: Any) -> FusedWeights:
-    """The parameters of one of transformers' modules of experts. They are copied only if they are stored transposed."""
+    """The parameters of one of transformers' modules of experts. None is a copy or a view."""
     if not module.has_gate:
         raise _refusal(module, "experts without a gate (has_gate=False)")
     if getattr(module, "has_post_expert_norm", False):  # transformers 5.17 has no such attribute.
@@ -47,9 +37,8 @@ def weights_of(module: Any) -> FusedWeights:
     if isinstance(module, FP8Experts):
         return _fp8_weights(module)
     if isinstance(module, GptOssExperts) and (module.alpha, module.limit) == (1.702, 7):
-        gate_up, down = module.gate_up_proj.mT.contiguous(), module.down_proj.mT.contiguous()
         biases = module.gate_up_proj_bias, module.down_proj_bias
-        return FusedWeights(gate_up, down, None, None, *biases, "interleaved", "gpt_oss")
+        return FusedWeights(module.gate_up_proj, module.down_proj, None, None, *biases, "interleaved", "gpt_oss", True)
     plain_layout = module.is_concatenated and not module.has_bias and not module.is_transposed
     if not plain_layout or type(module)._apply_gate is not moe._default_apply_gate:
         raise _refusal(module, "its own way of gating")

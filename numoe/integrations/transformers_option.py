@@ -4,7 +4,6 @@ Only some of transformers' modules of experts look at that option, and it has no
 can refuse a model. So the three public methods by which the option reaches a model are wrapped.
 """
 
-import re
 from collections.abc import Iterator
 from functools import cache, wraps
 from typing import Any
@@ -12,19 +11,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from numoe.integrations.model_layers import bypasses_interface, uses_interface
+
 NAME = "numoe"
-_CLASS_OF_EXPERTS = re.compile(r"((?<!Shared)Experts|MoE)$")
-
-
-def uses_interface(module: torch.nn.Module) -> bool:
-    """Whether this is a module of experts that goes through transformers' experts interface, which sets this flag."""
-    return hasattr(module, "is_concatenated")
-
-
-def bypasses_interface(name: str, module: torch.nn.Module) -> bool:
-    """Whether this is, or holds, routed experts of which none go through the interface."""
-    holds_experts = name.rpartition(".")[2] == "experts" or _CLASS_OF_EXPERTS.search(type(module).__name__)
-    return bool(holds_experts) and not any(map(uses_interface, module.modules()))
 
 
 @cache

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from emulate.recipe import Recipe, Recipes, gemm_arithmetic
 from emulate.routing import MAX_TOP_K
 from numoe.arrays import checks, locate
-from numoe.arrays.stored import StoredArray, StoredMatrix
+from numoe.arrays.jobs import entry_point
 from numoe.arrays.tensor import Tensor
 from numoe.checkpoints import read_layer
 from numoe.engine.backends import choose_backend
@@ -21,7 +21,7 @@ from numoe.experts import Experts, Formats
 from numoe.layer import BaseLayer, MoELayer
 from numoe.parallel.agreement import Agreement
 from numoe.parallel.exchange import Exchange, experts_of
-from numoe.quantized import Quantized, quantize, quantized_of
+from numoe.quantized import Quantized, quantize
 from numoe.trace import shared_stages
 
 _TOKEN_ARRAYS = ("data", "scales", "global_scale", "zero_points")
@@ -45,15 +45,7 @@ def shard(layer: MoELayer, *, group: Any = None) -> "ParallelLayer":
         address = tensor.address + share.start * tensor.strides[0]
         return tensor._replace(address=address, shape=(len(share), *tensor.shape[1:]))
 
-    def part(array: StoredArray | None) -> Any:
-        return array and array.viewed(view)
-
-    matrices = [
-        quantized_of(StoredMatrix(part(m.data), part(m.scales), m.format, part(m.global_scale), part(m.zero_points)))
-        for m in whole.stored.matrices
-    ]
-    biases = dict(zip(whole.biases, map(part, whole.stored.biases), strict=True))
-    local = Experts(*matrices, activation=whole.activation, recipe=whole.recipe, **biases)
+    local = whole.map(lambda array: array.viewed(view))
     return ParallelLayer(group, layer.router_weight, layer.routing, local, **layer.options)
 
 
@@ -84,6 +76,7 @@ class ParallelLayer(BaseLayer):
     def _num_experts(self, experts: Experts) -> int:
         return self._shares[-1].stop
 
+    @entry_point("x")
     def __call__(
         self, x: torch.Tensor, *, backend: str = "auto", arch: str | None = None, recipe: Recipe | None = None
     ) -> torch.Tensor:
@@ -105,6 +98,7 @@ class ParallelLayer(BaseLayer):
         plan = self.plan(backend, arch, recipe, home.device)
         assert plan.router is not None
         call = Call(home, plan.backend)
+        self.planner.readers.add(call.memory)
         own_rows = call.take_rows(tokens)
         _, *slots = route_tokens(call, own_rows, plan.router, self.routing_function)
         ids, weights = map(call.give, slots)

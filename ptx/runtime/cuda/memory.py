@@ -26,6 +26,11 @@ def _free(ordinal: int, address: int, stream: int) -> None:
         check(driver.cuMemFreeAsync(address, stream))
 
 
+def is_capturing(ordinal: int, stream: int) -> bool:
+    with context(ordinal):
+        return check(driver.cuStreamIsCapturing(stream)) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
+
 def synchronize(ordinal: int) -> None:
     with context(ordinal):
         check(driver.cuCtxSynchronize())

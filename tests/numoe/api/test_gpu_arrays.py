@@ -1,5 +1,7 @@
 """Torch's, CuPy's and Numba's GPU arrays, and the promise that a call on them is asynchronous."""
 
+import time
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -211,6 +213,54 @@ def test_a_call_captured_by_cupy_keeps_its_scratch_to_itself():
         stream.synchronize()
     assert_same_bits(y, layer(tokens(40, seed=1), backend="emulate"))
     assert not any(array.get().any() for array in bystanders)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 5
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def test_a_call_captured_by_cupy_gives_its_memory_back_with_the_graph():
+    library, layer = CuPy(), small_layer()
+    layer.warmup(40, backend="cuda")
+    x, pool = library.put(tokens(40)), library.cupy.cuda.MemoryPool()
+    with library.cupy.cuda.using_allocator(pool.malloc), library.stream as stream:
+        stream.begin_capture()
+        layer(x)
+        graph = stream.end_capture()
+    graph.launch(stream)
+    stream.synchronize()
+    time.sleep(0.2)
+    assert pool.used_bytes() > 0
+    del graph
+    assert eventually(lambda: pool.used_bytes() == 0)
+
+
+@pytest.mark.parametrize("where", ["host", "gpu"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_dropped_layer_lasts_as_long_as_its_queued_calls_and_graphs(where, captured):
+    layer = moved(small_layer("bf16"), np.copy if where == "host" else cuda)
+    x, stream, graph = cuda(tokens(9)), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    expected, weights = layer(x).cpu(), weakref.ref(layer.experts.down.data)
+    with torch.cuda.stream(stream):
+        if captured:
+            with torch.cuda.graph(graph):
+                y = layer(x)
+        else:
+            torch.cuda._sleep(BUSY_CYCLES)
+            y = layer(x)
+    del layer
+    assert weights() is not None and (captured or not stream.query())
+    other = moved(small_layer("bf16"), lambda array: cuda(np.zeros_like(array)))  # It would get the freed memory.
+    other(x)
+    if captured:
+        graph.replay()
+    torch.cuda.synchronize()
+    assert_same_bits(y, expected)
+    del graph
+    assert eventually(lambda: weights() is None)
 
 
 @every_format

@@ -158,3 +158,33 @@ def test_the_benchmark_runs(tmp_path):
     assert main(["bench", "--flashinfer-bench", "--tokens", "7", "--json", str(tmp_path / "run.json")]) == 0
     (row,) = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert 0 < row["time_us"] < row["reference_us"]
+
+
+@on_each_device
+@pytest.mark.parametrize("width", [96, 192, 224])
+def test_a_row_of_w1_has_the_scale_of_its_block_of_128_over_both_halves(width, device):
+    torch.manual_seed(0)
+    w1, w2 = (torch.randn(4, *shape).to(device, torch.float8_e4m3fn) for shape in ((2 * width, 256), (256, width)))
+    w1_scale, w2_scale = (
+        2.0 ** torch.randint(-7, -1, (4, *(-(-side // 128) for side in w.shape[1:])), device=device) for w in (w1, w2)
+    )
+    weights, ids = torch.rand(9, 4, device=device).topk(2)
+    x = torch.randn(9, 256, device=device).bfloat16()
+    y = compat.fused_experts(x, w1, w2, weights, ids, quant_config=compat.QuantConfig(w1_scale, w2_scale))
+    dense = (
+        w.float() * s.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, : w.shape[1], : w.shape[2]]
+        for w, s in ((w1, w1_scale), (w2, w2_scale))
+    )
+    assert distance(y, plain_vllm(x, *dense, weights, ids)) < 0.07
+    if width == 192:
+        per_half = compat.QuantConfig(w1_scale[:, [0, 1, 1, 2]], w2_scale)
+        with pytest.raises(ValueError, match=r"w1_scale has shape \[4, 4, 2\]; it must be \[4, 3, 2\]"):
+            compat.fused_experts(x, w1, w2, weights, ids, quant_config=per_half)
+
+
+@pytest.mark.parametrize("position", [0, 3, 5])  # The logits, the tokens' scales and the weights'.
+def test_flashinfer_benchs_problem_drops_no_gradient(position):
+    arguments = list(bench_arguments())
+    arguments[position] = arguments[position].clone().requires_grad_()
+    with pytest.raises(RuntimeError, match="numoe computes no gradients"):
+        compat.flashinfer_bench_moe(*arguments).sum().backward()

@@ -57,10 +57,13 @@ def test_experts_compile_whole_with_their_weights_as_tensors(device):
         assert_same_bits(function(*batch(count, device)), emulated(*batch(count, device)))
 
 
-def test_the_ops_keep_torchs_rules():
+def test_the_op_keeps_torchs_rules():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
     (x, ids, weights), (w1, w2, config) = batch(3, "cpu"), vllm_arguments("cpu")
     module, checks = integrations.as_module(small_layer().experts), ("test_schema", "test_faketensor")
-    torch.library.opcheck(torch.ops.numoe.layer, (x, ids, weights, module.number), test_utils=checks)
+    (call,) = (node for node in make_fx(module)(x, ids, weights).graph.nodes if "numoe" in str(node.target))
+    torch.library.opcheck(torch.ops.numoe.run, (call.args[0], [x, ids, weights]), test_utils=checks)
     assert_same_bits(module(x, ids, weights), compat.fused_experts(x, w1, w2, weights, ids, quant_config=config))
 
 
