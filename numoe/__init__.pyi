@@ -1,3 +1,4 @@
+from . import bench as bench
 from . import compat as compat
 from . import integrations as integrations
 from . import parallel as parallel

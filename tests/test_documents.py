@@ -45,7 +45,7 @@ def test_the_examples_run(page, granite, monkeypatch, tmp_path):
 def test_the_study_runs(granite, monkeypatch, tmp_path, capsys):
     def study(*words):
         monkeypatch.setattr(sys, "argv", ["perplexity.py", *map(str, words)])
-        runpy.run_path(str(ROOT / "experiments" / "perplexity.py"), run_name="__main__")
+        runpy.run_path(str(ROOT / "experiments" / "studies" / "perplexity.py"), run_name="__main__")
 
     text, results = tmp_path / "text.txt", tmp_path / "results.json"
     text.write_text("w3 w9 w4 w7 w5")

@@ -8,7 +8,7 @@ from ptx.targets import target_named
 
 @dataclass(frozen=True)
 class Costs:
-    """The constants that `experiments/tile_choice/study.py` fits."""
+    """The constants that `tests/numoe/tactics/fit_model.py` fits."""
 
     call: float  # Whatever every tactic pays once.
     sort: float

@@ -39,7 +39,7 @@ class VllmPeer:
         }
 
 
-def load_kernel(path: Path | str | None = None) -> Callable[..., torch.Tensor]:
+def vllm_kernel(path: Path | str | None = None) -> Callable[..., torch.Tensor]:
     """vLLM's kernel as `kernel(x, experts, ids, weights)`, on torch CUDA tensors and with its default settings.
 
     The two GEMMs are vLLM's. Quantising x is numoe's, and the sort, SwiGLU and sum are this package's Triton kernels.

@@ -86,7 +86,7 @@ def test_run_takes_a_prompt(model, capsys):
 
 
 def test_the_study_of_formats(model, tmp_path):
-    study = runpy.run_path(ROOT / "experiments" / "format_errors.py")
+    study = runpy.run_path(ROOT / "experiments" / "studies" / "format_errors.py")
     errors = study["errors_of_layer"](model, 1)
     assert errors["sm_100"] == errors["sm_120"]
     assert errors["sm_90"]["bf16"] < errors["sm_90"]["nvfp4"] < errors["sm_100"]["nvfp4"] < 0.4
@@ -97,7 +97,7 @@ def test_the_study_of_formats(model, tmp_path):
 @pytest.fixture(scope="module")
 def own_kernel():
     pytest.importorskip("numba_cuda")
-    return runpy.run_path(ROOT / "experiments" / "own_kernel.py")
+    return runpy.run_path(ROOT / "experiments" / "studies" / "own_kernel.py")
 
 
 def test_your_own_kernel(own_kernel, capsys):

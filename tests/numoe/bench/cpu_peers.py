@@ -89,7 +89,7 @@ def kernel_error(vllm_path):
     x = torch.from_numpy(rng.standard_normal((3, 96), np.float32)).bfloat16()
     ids = torch.tensor([[1, 1], [-1, 0], [2**32, 2]])
     weights = torch.tensor([[0.5, 0.25], [torch.nan, 1], [1, 1]])
-    theirs = vllm_triton.load_kernel(vllm_path)(x, experts, ids, weights)
+    theirs = vllm_triton.vllm_kernel(vllm_path)(x, experts, ids, weights)
     return runner.relative_error(theirs, numoe.fused_experts(x, experts, ids, weights, backend="emulate"))
 
 

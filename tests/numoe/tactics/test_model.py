@@ -1,8 +1,6 @@
 """The model's counts against their definitions, and its choices against recorded timings."""
 
 import math
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from numoe.bench.cases import BenchCase, Shape, draw_ids, rows_per_expert
 from numoe.tactics import model
 from numoe.tactics.hardware import typical_hardware
 from numoe.tactics.table import gemm_kernels
+from tests.numoe.tactics import fit_model
 
 FP8, BF16 = gemm_kernels("sm_90", "fp8_block"), gemm_kernels("sm_90", "bf16")
 H100, TACTICS = typical_hardware("sm_90"), FP8.tactics
@@ -20,11 +19,8 @@ H100, TACTICS = typical_hardware("sm_90"), FP8.tactics
 
 @pytest.fixture(scope="module", params=["h100.jsonl", "h100_unseen.jsonl"])
 def losses(request):
-    study = runpy.run_path(str(Path(__file__).parents[3] / "experiments/tile_choice/study.py"))
-    groups, rule = (
-        study["groups"](study["read"](study["RECORDED"].with_name(request.param))[1]),
-        study["rules"](H100)["Poisson count"],
-    )
+    groups = fit_model.groups(fit_model.read(fit_model.RECORDED.with_name(request.param))[1])
+    rule = fit_model.rules(H100)["Poisson count"]
     return {title: [case.loss(rule(case)) for case in cases] for title, cases in groups.items()}
 
 

@@ -21,7 +21,7 @@ def test_the_manual_lists_each_opcode_and_each_kind_of_report():
 
 def test_the_example_prints_the_manuals_report(capsys):
     pytest.importorskip("numba_cuda")
-    runpy.run_path(str(ROOT / "experiments" / "break_a_kernel.py"))
+    runpy.run_path(str(ROOT / "docs" / "examples" / "break_a_kernel.py"))
     printed = capsys.readouterr().out
     assert "[127. 126. 125. 124.]" in printed
     assert re.findall("^used before its wait.*", MANUAL, re.MULTILINE)[0] in printed

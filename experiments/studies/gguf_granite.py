@@ -1,6 +1,6 @@
 """Converts Granite's MoE layers to GGUF, quantises them with llama.cpp, and holds each layer to a float64 reference.
 
-    python experiments/gguf_granite.py FOLDER [--quantizer PATH/llama-quantize]
+    python experiments/studies/gguf_granite.py FOLDER [--quantizer PATH/llama-quantize]
 
 The reference takes its weights from the `gguf` package's reader and decoders. Files that FOLDER has are used again.
 """
@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 
 import numoe
-from numoe.testing.synthetic import synthetic_tokens
+from numoe.testing import synthetic_tokens
 
 MODEL, LAYERS, TOP_K = "ibm-granite/granite-3.1-1b-a400m-instruct", 24, 8
 PARTS = ("gate", "up", "down")

@@ -1,13 +1,13 @@
 """The emulator's time for a layer of Granite's widths in each format, against `fp8_block` on sm_90.
 
 It counts CPU time and takes the formats in turns, so that a busy machine harms them alike.
-Run it with `python experiments/format_times.py`.
+Run it with `python experiments/benchmarks/format_times.py`.
 """
 
 import time
 
 import numoe
-from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
+from numoe.testing import synthetic_layer, synthetic_tokens
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 4, 1, 1024, 512
 TOKENS, ROUNDS = (16, 512), 5  # 512 tokens give each expert the rows that they give one of Granite's.

@@ -1,6 +1,6 @@
 """The error of each format on each architecture, layer by layer, on a model's real inputs.
 
-Run it with `python experiments/format_errors.py`. It needs torch and transformers, and no GPU.
+Run it with `python experiments/studies/format_errors.py`. It needs torch and transformers, and no GPU.
 """
 
 import argparse

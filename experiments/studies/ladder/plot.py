@@ -1,6 +1,6 @@
 """Draws the timings of measure.py. Needs no GPU.
 
-python experiments/ladder/plot.py experiments/ladder/h100.jsonl ladder.png
+python experiments/studies/ladder/plot.py experiments/studies/ladder/h100.jsonl ladder.png
 """
 
 import json

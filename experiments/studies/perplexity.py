@@ -1,7 +1,7 @@
 """A model's perplexity on a text with its experts in each format, and where the error arises. See docs/study.md.
 
-python experiments/perplexity.py measure text.txt results.json [--tokens 256] [--only nvfp4 int4_32]
-python experiments/perplexity.py report results.json [--pictures FOLDER]
+python experiments/studies/perplexity.py measure text.txt results.json [--tokens 256] [--only nvfp4 int4_32]
+python experiments/studies/perplexity.py report results.json [--pictures FOLDER]
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""Fits the tile model to the timings of measure.py, and scores its choices against simpler rules. Needs no GPU.
+"""Fits the tile model to recorded timings, and scores its choices against simpler rules. Needs no GPU.
 
-python experiments/tile_choice/study.py --fit --picture tile_choice.png
+python -m tests.numoe.tactics.fit_model --fit --picture tile_choice.png
 """
 
 import argparse
@@ -21,7 +21,7 @@ from numoe.tactics.hardware import Costs, Hardware, typical_hardware
 from numoe.tactics.table import gemm_kernels
 from numoe.tactics.tiles import Tactic
 
-RECORDED = Path(__file__).with_name("h100.jsonl")
+RECORDED = Path(__file__).with_name("timings") / "h100.jsonl"
 CONTENDER = 1.4  # Only timings within this factor of a case's best are fitted: the others decide nothing.
 _TILE_COLORS = {
     "narrow8": "#56B4E9",

@@ -1,6 +1,6 @@
 """Times the emulator: `emulate.mma` on one thread beside mmaemu (if installed) and on all cores, then whole layers.
 
-python experiments/cpu_benchmark.py
+python experiments/benchmarks/cpu_benchmark.py
 """
 
 import importlib.util

@@ -1,6 +1,6 @@
 """Times a decoding step of a model of Granite 3.1 1B-A400M's shape, with numoe's experts and with transformers' own.
 
-    python experiments/decode_granite.py [--modes eager graph compiled] [--batch 1 32] [--layers 24]
+    python experiments/benchmarks/decode_granite.py [--modes eager graph compiled] [--batch 1 32] [--layers 24]
 
 The weights are random, in bfloat16. "graph" replays the eager step as a CUDA graph. "compiled" is torch.compile with
 fullgraph=True and mode="reduce-overhead"; its compile time grows with --layers.
@@ -14,8 +14,7 @@ from collections.abc import Callable
 import torch
 import transformers
 
-import numoe.integrations
-from numoe.bench import graphs
+import numoe
 
 PROMPT_TOKENS, WARM_STEPS, STEPS, ROUNDS = 16, 3, 6, 3
 
@@ -46,7 +45,7 @@ def decoder(model: torch.nn.Module, batch: int, mode: str) -> tuple[Callable[[],
     def step() -> torch.Tensor:
         return token.copy_(next_token(token))
 
-    return graphs.capture(step).graph.replay if mode == "graph" else step, logits
+    return numoe.bench.capture(step).graph.replay if mode == "graph" else step, logits
 
 
 def milliseconds(step: Callable[[], object], steps: int) -> float:

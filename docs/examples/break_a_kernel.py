@@ -1,6 +1,6 @@
 """Writes a kernel with numoe's instruction layer, breaks it in two ways, and prints what the interpreter reports.
 
-python experiments/break_a_kernel.py  (needs the extra cu12 or cu13, but no GPU)
+python docs/examples/break_a_kernel.py  (needs the extra cu12 or cu13, but no GPU)
 """
 
 import numpy as np

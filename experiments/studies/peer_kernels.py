@@ -45,9 +45,7 @@ interpret = SimpleNamespace(**{name: partial(call, backend="interpret") for name
 
 @cache
 def _vllm_kernel() -> Callable[..., torch.Tensor]:
-    from numoe.bench.peers.vllm_triton import load_kernel
-
-    return load_kernel(os.environ.get("VLLM_FUSED_MOE"))
+    return numoe.bench.vllm_kernel(os.environ.get("VLLM_FUSED_MOE"))
 
 
 def vllm(x: torch.Tensor, experts: numoe.Experts, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Fuzzes real kernels: numoe's own, vLLM's Triton kernel and transformers' expert implementations.
 
-    python experiments/fuzz_peers.py cuda vllm --vllm path/to/fused_moe.py --jobs 14 --seconds 30    # on a GPU
-    python experiments/fuzz_peers.py transformers interpret
+    python experiments/studies/fuzz_peers.py cuda vllm --vllm path/to/fused_moe.py --jobs 14 --seconds 30    # on a GPU
+    python experiments/studies/fuzz_peers.py transformers interpret
 
 Each job is a `numoe fuzz` command. A finding is replayed in a new process. If it names a feature, the job goes on
 with that feature turned off.

@@ -1,6 +1,6 @@
 """Times one fp8_block layer in the PTX interpreter, with all checks on.
 
-python experiments/interpreter_benchmark.py [--arch sm_90] [--tactic NAME]
+python experiments/benchmarks/interpreter_benchmark.py [--arch sm_90] [--tactic NAME]
 """
 
 import argparse
@@ -13,7 +13,6 @@ import ml_dtypes
 import numpy as np
 
 import numoe
-from ptx.interpreter.launching import load_program
 
 TOKENS, EXPERTS, TOP_K, HIDDEN, WIDTH = 37, 4, 2, 512, 256
 
@@ -31,12 +30,11 @@ x = rng.standard_normal((TOKENS, HIDDEN)).astype(ml_dtypes.bfloat16)
 
 
 def interpreted() -> np.ndarray:
-    load_program.cache_clear()
     return layer(x, backend="interpret", arch=options.arch, tactic=options.tactic)
 
 
 print(f"{platform.processor() or platform.machine()}, {os.cpu_count()} cores")
-print(f"T={TOKENS} E={EXPERTS} k={TOP_K} H={HIDDEN} I={WIDTH}; times include parsing the PTX, but not compiling it")
+print(f"T={TOKENS} E={EXPERTS} k={TOP_K} H={HIDDEN} I={WIDTH}; times leave out compiling and parsing the PTX")
 numoe.testing.assert_same_bits(interpreted(), layer(x, backend="emulate", arch=options.arch))  # This run compiles.
 
 wall, cpu = time.perf_counter(), time.process_time()

@@ -1,6 +1,6 @@
 """Rebuilds a layer from the public stages, swaps its scatter for a `@cuda.jit` kernel, then fuzzes and times that.
 
-Without a GPU the kernel's PTX runs in the interpreter. Run it with `python experiments/own_kernel.py`.
+Without a GPU the kernel's PTX runs in the interpreter. Run it with `python experiments/studies/own_kernel.py`.
 """
 
 import timeit

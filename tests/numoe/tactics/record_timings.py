@@ -1,6 +1,6 @@
 """Times every tactic, forced, across token counts, shapes and routings. Needs an H100 and torch; takes about 20 s.
 
-python experiments/tile_choice/measure.py timings.jsonl
+python -m tests.numoe.tactics.record_timings timings.jsonl
 """
 
 import argparse

@@ -1,9 +1,10 @@
 """Times a layer's first call on the GPU: with an empty compile cache, and from that cache in a later process.
 
-    python experiments/first_call.py [--format fp8_block] [--tokens 1 64 4096]
+    python experiments/benchmarks/first_call.py [--format fp8_block] [--tokens 1 64 4096]
 
-Each figure comes from a process of its own, for a layer of Granite's shape in host memory. The call includes starting
-the driver, compiling or loading kernels, and uploading the weights. Imports are timed apart.
+Each figure comes from a process of its own, for a layer of Granite's shape in host memory. The call includes importing
+the GPU's backend, starting the driver, compiling or loading kernels, and uploading the weights. The imports that make
+the layer are timed apart.
 """
 
 import argparse
@@ -12,16 +13,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib import import_module
 
 
 def time_first_call(format: str, tokens: int) -> None:
     start = time.perf_counter()
     import numoe
-    from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
+    from numoe.testing import synthetic_layer, synthetic_tokens
 
-    for module in ("numoe.engine.kernel_backend", "numoe.arrays.driver", "ptx.runtime.cuda.device"):
-        import_module(module)  # The call would import these.
     imports = time.perf_counter() - start
 
     layer = synthetic_layer(format, experts=32, hidden=1024, width=512, routing=numoe.Routing(top_k=8))
