@@ -210,9 +210,7 @@ class Experts(Referable):
     def in_format(self, format: Formats, *, backend: str = "auto", arch: str | None = None) -> "Experts":
         """The same experts with their values quantised anew. A matrix that has its format already is kept."""
         matrices = [
-            old
-            if old.format == new
-            else quantize(old.data if old.format in _FLOATS else old.dequantize(), new, backend=backend, arch=arch)
+            old if old.format == new else quantize(_values_of(old), new, backend=backend, arch=arch)
             for old, new in zip(self.matrices, resolve_formats(format), strict=True)
         ]
         return Experts(*matrices, activation=self._activation, recipe=self._recipe_for(matrices), **self.biases)
@@ -295,6 +293,14 @@ def fused_experts(
         ids_tensor, weights_tensor = call.take(ids_tensor), call.take(weights_tensor)
     plan.backend.fused_experts(call.memory, rows, plan, ids_tensor, weights_tensor, tactic, output)
     return call.finish(output, target, out)
+
+
+def _values_of(matrix: Quantized) -> Any:
+    """With rows that kernels can read."""
+    if matrix.format not in _FLOATS:
+        return matrix.dequantize()
+    stored = matrix.stored
+    return stored.place.wrap(stored.data.read(stored.place, rows=True))
 
 
 def _check_format(name: str, matrix: Quantized, wanted: Format) -> None:

@@ -172,7 +172,7 @@ def quantized_result(call: Call, encoded: Encoded) -> Quantized:
     return quantized_of(StoredMatrix(*parts))  # type: ignore[arg-type]
 
 
-def on_host(quantized: Quantized) -> quantizers.Encoded:
+def on_host(quantized: Quantized) -> quantizers.QuantizedArray:
     """As the emulator takes it."""
     return as_arrays(quantized.stored.on_host())
 

@@ -18,7 +18,7 @@ def dotted_names(source):
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Attribute):
-            yield ast.unparse(node)
+            yield ast.unparse(node).partition("(")[0]
 
 
 def is_public(name):

@@ -22,8 +22,8 @@ class Untraced:
     refusal: str
 
 
-Resolved = str | Formula | Untraced  # The only string is "silu".
-Activation = Resolved | Callable[..., Any]
+ResolvedActivation = str | Formula | Untraced  # The only string is "silu".
+Activation = ResolvedActivation | Callable[..., Any]
 
 
 def _gpt_oss() -> Formula:
@@ -37,10 +37,10 @@ def _gpt_oss() -> Formula:
 
 
 GPT_OSS = _gpt_oss()
-_NAMED: dict[str, Resolved] = {"silu": "silu", "gpt_oss": GPT_OSS}
+_NAMED: dict[str, ResolvedActivation] = {"silu": "silu", "gpt_oss": GPT_OSS}
 
 
-def resolve_activation(activation: Activation) -> Resolved:
+def resolve_activation(activation: Activation) -> ResolvedActivation:
     """A function is traced or compiled now, with the values that its globals have now."""
     if isinstance(activation, Formula | Untraced):
         return activation
@@ -81,7 +81,7 @@ _FLOAT32: dict[str, Callable[..., Any]] = {
 
 
 @np.errstate(all="ignore")
-def apply_activation(activation: Resolved, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+def apply_activation(activation: ResolvedActivation, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     """In float32, on arrays of that type."""
     if isinstance(activation, Formula):
         return np.broadcast_to(activation.lowered.evaluate(_FLOAT32, gate, up), gate.shape)

@@ -3,13 +3,13 @@
 import numpy as np
 
 from emulate.formats.elements import Element, element_named
-from emulate.formats.quantizers import Encoded, in_runs
+from emulate.formats.quantizers import QuantizedArray, in_runs
 
 _BF16 = element_named("bf16")
 
 
 @np.errstate(all="ignore")
-def decode_to_bf16(matrix: Encoded, start: int, stop: int) -> np.ndarray:
+def decode_to_bf16(matrix: QuantizedArray, start: int, stop: int) -> np.ndarray:
     """Rows as (code - zero point) * block scale, rounded once to the nearest bf16, in a float32 array."""
     format, element = matrix.format, matrix.format.element_type
     values = matrix.unscaled_rows(start, stop)

@@ -23,7 +23,7 @@ from emulate.jit import run_jobs
 
 __all__ = [
     "SMALLEST_SCALE",
-    "Encoded",
+    "QuantizedArray",
     "code_values",
     "dequantize",
     "pack",
@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 
-class Encoded(NamedTuple):
+class QuantizedArray(NamedTuple):
     """A [..., rows, columns] tensor in a format: its codes and, if the format has them, its scales and zero points."""
 
     data: np.ndarray
@@ -57,15 +57,15 @@ class Encoded(NamedTuple):
             if needed and part is None:
                 raise ValueError(f"a tensor in the format {format} came without its {name}")
 
-    def matrix(self, index: Any) -> "Encoded":
+    def matrix(self, index: Any) -> "QuantizedArray":
         """A view of one matrix."""
 
         def of(part: Any) -> Any:
             return None if part is None else part[(*np.index_exp[index], ...)]
 
-        return Encoded(of(self.data), of(self.scales), self.format, of(self.global_scale), of(self.zero_points))
+        return QuantizedArray(of(self.data), of(self.scales), self.format, of(self.global_scale), of(self.zero_points))
 
-    def rows(self, start: int, stop: int) -> "Encoded":
+    def rows(self, start: int, stop: int) -> "QuantizedArray":
         """A view of some rows of a matrix, from the start of a block on."""
         data, scales, format, global_scale, zero_points = self
         if format.block is not None:
@@ -73,7 +73,7 @@ class Encoded(NamedTuple):
             scales, zero_points = (None if part is None else part[blocks] for part in (scales, zero_points))
         if global_scale is not None and format.global_scale == "row":
             global_scale = global_scale[start:stop]
-        return Encoded(data[start:stop], scales, format, global_scale, zero_points)
+        return QuantizedArray(data[start:stop], scales, format, global_scale, zero_points)
 
     def unscaled_rows(self, start: int, stop: int) -> np.ndarray:
         """Any rows of a matrix, as codes less their zero points, in a new dense float32 array."""
@@ -108,10 +108,10 @@ def code_values(data: np.ndarray, format: Format) -> np.ndarray:
     return packed_values(data, format.element_type) if format.packed else format.element_type.decode(data)
 
 
-def quantize(x: np.ndarray, format: Format) -> Encoded:
+def quantize(x: np.ndarray, format: Format) -> QuantizedArray:
     """Quantises [..., rows, columns]. Blocks start anew in each matrix."""
     scale_shape = format.scale_shape(x.shape)
-    result = Encoded(
+    result = QuantizedArray(
         np.empty(format.data_shape(x.shape), format.dtype),
         None if scale_shape is None else np.empty(scale_shape, format.scale_dtype),
         format,
@@ -126,7 +126,7 @@ def quantize(x: np.ndarray, format: Format) -> Encoded:
 
 
 @np.errstate(all="ignore")
-def dequantize(encoded: Encoded, dtype: Any = np.float32) -> np.ndarray:
+def dequantize(encoded: QuantizedArray, dtype: Any = np.float32) -> np.ndarray:
     """The values that a tensor stands for. They are computed in float64 if that is the dtype, else in float32."""
     encoded.check_complete()
     values = np.empty(encoded.shape, dtype)
@@ -140,7 +140,9 @@ def dequantize(encoded: Encoded, dtype: Any = np.float32) -> np.ndarray:
     return values
 
 
-def _bands(encoded: Encoded, elements: int = ELEMENTS_AT_ONCE) -> Iterator[tuple[tuple[Any, ...], Encoded]]:
+def _bands(
+    encoded: QuantizedArray, elements: int = ELEMENTS_AT_ONCE
+) -> Iterator[tuple[tuple[Any, ...], QuantizedArray]]:
     """Bands of whole blocks, small enough to stay in the CPU's cache, each with its index into the tensor."""
     *matrices, rows, columns = encoded.shape
     side = encoded.format.block[0] if encoded.format.block else 1
@@ -158,7 +160,7 @@ def _spread(per_block: np.ndarray, format: Format, shape: tuple[int, ...]) -> np
 
 
 @np.errstate(all="ignore")
-def _quantize_band(x: np.ndarray, target: Encoded) -> None:
+def _quantize_band(x: np.ndarray, target: QuantizedArray) -> None:
     values, format = np.array(x, np.float32, order="C"), target.format
     if format.block_type:
         target.data[...] = format.block_type.encode(values)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emulate.activations import Activation
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 
 
 class Biases(NamedTuple):
@@ -21,12 +21,12 @@ class Biases(NamedTuple):
 NO_BIASES = Biases()
 
 
-class Network(NamedTuple):
+class ExpertArrays(NamedTuple):
     """E experts."""
 
-    gate: Encoded  # [E, I, H]
-    up: Encoded  # [E, I, H]
-    down: Encoded  # [E, H, I]
+    gate: QuantizedArray  # [E, I, H]
+    up: QuantizedArray  # [E, I, H]
+    down: QuantizedArray  # [E, H, I]
     activation: Activation = "silu"
     biases: Biases = NO_BIASES
 
@@ -34,7 +34,7 @@ class Network(NamedTuple):
 class SharedExpert(NamedTuple):
     """One expert that every token takes, in a last slot."""
 
-    network: Network
+    network: ExpertArrays
     weights: np.ndarray  # [T]
 
     def slots(self) -> tuple[np.ndarray, np.ndarray]:

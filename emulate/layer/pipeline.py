@@ -6,19 +6,19 @@ import numpy as np
 
 from emulate.activations import Activation
 from emulate.formats import resolve_format
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from emulate.layer import steps
-from emulate.layer.experts import NO_BIASES, Biases, Network, SharedExpert
+from emulate.layer.experts import NO_BIASES, Biases, ExpertArrays, SharedExpert
 from emulate.recipe import Recipe, Recipes, each_gemm
 
 _ELEMENTS_AT_ONCE = 1 << 25  # Of one stage's result. It keeps scratch to a few hundred megabytes.
 
 
 def fused_experts(
-    x: np.ndarray | Encoded,
-    gate: Encoded,
-    up: Encoded,
-    down: Encoded,
+    x: np.ndarray | QuantizedArray,
+    gate: QuantizedArray,
+    up: QuantizedArray,
+    down: QuantizedArray,
     ids: np.ndarray,
     weights: np.ndarray,
     recipe: Recipe | Recipes,
@@ -30,15 +30,15 @@ def fused_experts(
 ) -> np.ndarray:
     """[T, H] under resolved recipes. The dtype defaults to x's, or to bfloat16 if x is already quantised."""
     if dtype is None:
-        dtype = resolve_format("bf16").dtype if isinstance(x, Encoded) else x.dtype
-    network, recipes = Network(gate, up, down, activation, biases), each_gemm(recipe)
+        dtype = resolve_format("bf16").dtype if isinstance(x, QuantizedArray) else x.dtype
+    network, recipes = ExpertArrays(gate, up, down, activation, biases), each_gemm(recipe)
     y = np.empty((len(ids), down.shape[1]), dtype)
     # No token depends on another, so a long batch can go in parts.
     widest = max(ids.shape[1] * max(gate.shape[1:]), shared.network.gate.shape[1] if shared else 1)
     at_once = max(1, _ELEMENTS_AT_ONCE // widest)
     for start in range(0, len(ids), at_once):
         part = slice(start, start + at_once)
-        tokens = x.rows(start, start + at_once) if isinstance(x, Encoded) else x[part]
+        tokens = x.rows(start, start + at_once) if isinstance(x, QuantizedArray) else x[part]
         rows, positions = _outputs(tokens, network, ids[part], recipes)
         factors = weights[part]
         if shared is not None:
@@ -52,7 +52,7 @@ def fused_experts(
 
 
 def _outputs(
-    x: np.ndarray | Encoded, network: Network, ids: np.ndarray, recipes: Recipes
+    x: np.ndarray | QuantizedArray, network: ExpertArrays, ids: np.ndarray, recipes: Recipes
 ) -> tuple[np.ndarray, np.ndarray]:
     """The slots' outputs in expert order, and the row of each slot."""
     gate, up, down, activation, biases = network

@@ -9,7 +9,7 @@ from emulate.activations.elementary import fma
 from emulate.formats import Format
 from emulate.formats.decoding import decode_to_bf16
 from emulate.formats.elements import element_named
-from emulate.formats.quantizers import Encoded, quantize
+from emulate.formats.quantizers import QuantizedArray, quantize
 from emulate.recipe import GemmArithmetic, Recipe, Scaling, gemm_arithmetic
 from emulate.sums.gemm import BlockScales, Operand, cuts_of, multiply
 
@@ -31,9 +31,9 @@ def sort(ids: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray, np.ndar
     return offsets, sources, positions.reshape(ids.shape)
 
 
-def gather(x: np.ndarray | Encoded, sources: np.ndarray, format: Format) -> Encoded:
+def gather(x: np.ndarray | QuantizedArray, sources: np.ndarray, format: Format) -> QuantizedArray:
     """The token of each row, in the format. A row with no token is a quantised row of zeros."""
-    tokens = x if isinstance(x, Encoded) else quantize(x, format)
+    tokens = x if isinstance(x, QuantizedArray) else quantize(x, format)
     if tokens.format != format:
         raise ValueError(f"x is quantised as {tokens.format.describe()}; it must be {format.describe()}")
     count, width = tokens.shape
@@ -44,12 +44,12 @@ def gather(x: np.ndarray | Encoded, sources: np.ndarray, format: Format) -> Enco
         return None if array is None else np.concatenate([array.view(zero_row.dtype), zero_row])[rows]
 
     data, scales = pick(tokens.data, zeros.data), pick(tokens.scales, zeros.scales)
-    return Encoded(data, scales, format, pick(tokens.global_scale, zeros.global_scale))
+    return QuantizedArray(data, scales, format, pick(tokens.global_scale, zeros.global_scale))
 
 
 @np.errstate(all="ignore")
 def grouped_gemm(
-    a: Encoded, b: Encoded, offsets: np.ndarray, recipe: Recipe, bias: np.ndarray | None = None
+    a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray, recipe: Recipe, bias: np.ndarray | None = None
 ) -> np.ndarray:
     """[rows, N]: rows offsets[e] to offsets[e + 1] of a, times b[e] transposed, plus bias[e]. Others are zero.
 
@@ -82,7 +82,7 @@ def grouped_gemm(
 class _Matrix(NamedTuple):
     """A matrix from one row on, with its block scales where the recipe applies them."""
 
-    matrix: Encoded
+    matrix: QuantizedArray
     first: int
     cuts: np.ndarray
     gemm: GemmArithmetic
@@ -109,7 +109,7 @@ class _Matrix(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def activate(gate: np.ndarray, up: np.ndarray, activation: Activation, format: Format) -> Encoded:
+def activate(gate: np.ndarray, up: np.ndarray, activation: Activation, format: Format) -> QuantizedArray:
     """The activation of gate and up [rows, I], computed in float32 and quantised."""
     resolved, values = resolve_activation(activation), np.empty(gate.shape, np.float32)
     for band in _bands(*gate.shape):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emulate.formats.quantizers import Encoded, quantize
+from emulate.formats.quantizers import QuantizedArray, quantize
 from emulate.layer import steps
-from emulate.layer.experts import Network
+from emulate.layer.experts import ExpertArrays
 from emulate.recipe import Recipe, Recipes
 from emulate.reference import oracle
 
@@ -19,7 +19,7 @@ class _Gemm(NamedTuple):
 
     original: np.ndarray  # float64 [K, N]
     rounded: np.ndarray  # The same, quantised and dequantised.
-    quantized: Encoded  # [1, N, K]
+    quantized: QuantizedArray  # [1, N, K]
     bias: np.ndarray  # [1, N]
     recipe: Recipe
 
@@ -41,7 +41,12 @@ class _Gemm(NamedTuple):
 
 @np.errstate(all="ignore")
 def outputs_by_source(
-    x: np.ndarray, original: Network, quantized: Network, ids: np.ndarray, weights: np.ndarray, recipes: Recipes
+    x: np.ndarray,
+    original: ExpertArrays,
+    quantized: ExpertArrays,
+    ids: np.ndarray,
+    weights: np.ndarray,
+    recipes: Recipes,
 ) -> np.ndarray:
     """float64 [4, T, H]: the original experts' exact output, and then that with each of SOURCES rounded."""
     methods: list[Callable[..., np.ndarray]] = [getattr(_Gemm, name) for name in ("exact", *SOURCES)]

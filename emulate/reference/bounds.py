@@ -11,10 +11,10 @@ import numpy as np
 from emulate.activations import GPT_OSS, Activation, resolve_activation
 from emulate.formats import Format
 from emulate.formats.elements import Element, Table, element_of
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from emulate.formats.scales import SMALLEST_GLOBAL_SCALE, SMALLEST_SCALE, smallest_scale
 from emulate.integers import ceil_div
-from emulate.layer.experts import NO_BIASES, Biases, Network, SharedExpert
+from emulate.layer.experts import NO_BIASES, Biases, ExpertArrays, SharedExpert
 from emulate.recipe import Recipe, Recipes, Scaling, each_gemm, gemm_arithmetic
 from emulate.reference import oracle
 
@@ -90,7 +90,7 @@ def _largest_code(format: Format) -> float:
     return largest * (format.scale_type.largest if format.global_scale and format.scale_type else 1)
 
 
-def gemm_bound(size: np.ndarray, scales: np.ndarray, b: Encoded, recipe: Recipe) -> np.ndarray:
+def gemm_bound(size: np.ndarray, scales: np.ndarray, b: QuantizedArray, recipe: Recipe) -> np.ndarray:
     """What summing adds to a @ b.T, where a's magnitudes and scales are at most those given."""
     gemm = gemm_arithmetic(b.format, recipe)
     accumulator, a_element, b_element = gemm.accumulator, gemm.activations.element_type, gemm.weights.element_type
@@ -142,10 +142,10 @@ def _activation_bound(
 
 @np.errstate(all="ignore")
 def error_bound(
-    x: np.ndarray | Encoded,
-    gate: Encoded,
-    up: Encoded,
-    down: Encoded,
+    x: np.ndarray | QuantizedArray,
+    gate: QuantizedArray,
+    up: QuantizedArray,
+    down: QuantizedArray,
     ids: np.ndarray,
     weights: np.ndarray,
     recipe: Recipe | Recipes,
@@ -162,23 +162,28 @@ def error_bound(
     add as squares, doubled: far tighter, and right for random weights, but no longer a proof.
     """
     recipes = each_gemm(recipe)
-    sums = _weighted_sums(x, Network(gate, up, down, activation, biases), ids, weights, recipes, independent)
+    sums = _weighted_sums(x, ExpertArrays(gate, up, down, activation, biases), ids, weights, recipes, independent)
     if shared is not None:
         sums += _weighted_sums(x, shared.network, *shared.slots(), recipes.shared or recipes, independent)
     y, y_error, y_size = sums
     y_error += (ids.shape[1] + 3) * (_FLOAT32_UNIT * y_size + _FLOAT32_TINY)
     if dtype is None:
-        dtype = Format("bf16").dtype if isinstance(x, Encoded) else x.dtype
+        dtype = Format("bf16").dtype if isinstance(x, QuantizedArray) else x.dtype
     return y_error + _rounding(np.abs(y) + y_error, _element(dtype))
 
 
 def _weighted_sums(
-    x: np.ndarray | Encoded, network: Network, ids: np.ndarray, weights: np.ndarray, recipes: Recipes, independent: bool
+    x: np.ndarray | QuantizedArray,
+    network: ExpertArrays,
+    ids: np.ndarray,
+    weights: np.ndarray,
+    recipes: Recipes,
+    independent: bool,
 ) -> np.ndarray:
     """[3, T, H]: the weighted sums of the slots' exact outputs, of their errors and of their largest magnitudes."""
 
     def gemm(
-        a: np.ndarray, error: Any, b: Encoded, bias: Any, recipe: Recipe, scales: np.ndarray | None = None
+        a: np.ndarray, error: Any, b: QuantizedArray, bias: Any, recipe: Recipe, scales: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """`scales` are those of an `a` that is quantised already."""
         if scales is None:
@@ -192,7 +197,7 @@ def _weighted_sums(
         return exact, error + _rounding(np.abs(exact) + error, _element(gemm_arithmetic(b.format, recipe).result_dtype))
 
     values, activation = oracle.dequantize(x), resolve_activation(network.activation)
-    x_scales = np.broadcast_to(np.abs(oracle.scale_of_each(x)), values.shape) if isinstance(x, Encoded) else None
+    x_scales = np.broadcast_to(np.abs(oracle.scale_of_each(x)), values.shape) if isinstance(x, QuantizedArray) else None
     y, y_error, y_size = sums = np.zeros((3, len(values), network.down.shape[1]))
     for expert, tokens, slots in oracle.slots_by_expert(ids, network.gate.shape[0]):
         gate, up, down = zip(

@@ -8,8 +8,8 @@ import numpy as np
 
 from emulate.activations import Activation, Untraced, resolve_activation
 from emulate.formats.elements import Element, Table
-from emulate.formats.quantizers import Encoded
-from emulate.layer.experts import NO_BIASES, Biases, Network, SharedExpert
+from emulate.formats.quantizers import QuantizedArray
+from emulate.layer.experts import NO_BIASES, Biases, ExpertArrays, SharedExpert
 from emulate.routing import RENORMALIZE_EPSILON, Routing
 
 _SAME_IN_NUMPY = "add subtract multiply divide sqrt negative absolute minimum maximum exp tanh"
@@ -26,9 +26,9 @@ _FLOAT64: dict[str, Callable[..., Any]] = {
 
 
 @np.errstate(all="ignore")
-def dequantize(tensor: np.ndarray | Encoded) -> np.ndarray:
+def dequantize(tensor: np.ndarray | QuantizedArray) -> np.ndarray:
     """The exact values of a tensor, quantised or not."""
-    if not isinstance(tensor, Encoded):
+    if not isinstance(tensor, QuantizedArray):
         return tensor.astype(np.float64)
     if tensor.format.block_type:  # Its values are float32 by definition.
         return tensor.format.block_type.decode(tensor.data).astype(np.float64)
@@ -40,7 +40,7 @@ def dequantize(tensor: np.ndarray | Encoded) -> np.ndarray:
     return values * scale_of_each(tensor)
 
 
-def scale_of_each(tensor: Encoded) -> np.ndarray:
+def scale_of_each(tensor: QuantizedArray) -> np.ndarray:
     """All that each element's code is multiplied by, broadcastable to the tensor."""
     data, scales, format, global_scale, _ = tensor
     factors = np.ones((1,) * data.ndim)
@@ -52,7 +52,7 @@ def scale_of_each(tensor: Encoded) -> np.ndarray:
     return factors if scales is None else _for_each_element(factors, tensor)
 
 
-def _for_each_element(per_block: np.ndarray, tensor: Encoded) -> np.ndarray:
+def _for_each_element(per_block: np.ndarray, tensor: QuantizedArray) -> np.ndarray:
     assert tensor.format.block is not None
     rows, columns = (np.arange(size) // side for size, side in zip(tensor.shape[-2:], tensor.format.block, strict=True))
     return per_block.take(columns, axis=-1).take(rows, axis=-2)
@@ -137,7 +137,9 @@ def activate(gate: np.ndarray, up: np.ndarray, activation: Activation = "silu") 
 
 
 @np.errstate(all="ignore")
-def grouped_gemm(a: Encoded, b: Encoded, offsets: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+def grouped_gemm(
+    a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray, bias: np.ndarray | None = None
+) -> np.ndarray:
     rows = dequantize(a)
     result = np.zeros((len(rows), b.shape[1]))
     for expert in range(len(b.data)):
@@ -156,10 +158,10 @@ def slots_by_expert(ids: np.ndarray, experts: int) -> Iterator[tuple[int, np.nda
 
 @np.errstate(all="ignore")
 def fused_experts(
-    x: np.ndarray | Encoded,
-    gate: Encoded,
-    up: Encoded,
-    down: Encoded,
+    x: np.ndarray | QuantizedArray,
+    gate: QuantizedArray,
+    up: QuantizedArray,
+    down: QuantizedArray,
     ids: np.ndarray,
     weights: np.ndarray,
     activation: Activation = "silu",
@@ -169,11 +171,11 @@ def fused_experts(
 ) -> np.ndarray:
     """[T, H], given each token's experts and their weights."""
     x = dequantize(x)
-    y = _weighted_sum(x, Network(gate, up, down, activation, biases), ids, weights)
+    y = _weighted_sum(x, ExpertArrays(gate, up, down, activation, biases), ids, weights)
     return y if shared is None else y + _weighted_sum(x, shared.network, *shared.slots())
 
 
-def _weighted_sum(x: np.ndarray, network: Network, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _weighted_sum(x: np.ndarray, network: ExpertArrays, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
     y, activation = np.zeros((len(x), network.down.shape[1])), resolve_activation(network.activation)
     for expert, tokens, slots in slots_by_expert(ids, network.gate.shape[0]):
         gate, up, down = (dequantize(tensor.matrix(expert)).T for tensor in network[:3])
@@ -187,9 +189,9 @@ def layer(
     x: np.ndarray,
     router_weight: np.ndarray,
     routing: Routing,
-    gate: Encoded,
-    up: Encoded,
-    down: Encoded,
+    gate: QuantizedArray,
+    up: QuantizedArray,
+    down: QuantizedArray,
     *,
     selection_bias: np.ndarray | None = None,
     activation: Activation = "silu",

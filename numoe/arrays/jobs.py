@@ -1,8 +1,9 @@
 """The one way in for calls that may be given torch tensors: an op where torch must see the call, else directly."""
 
 import sys
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
 from numoe.arrays.composites import Composite, Referable
@@ -29,7 +30,7 @@ class Job(Referable):
         self.fake = fake
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if needs_op(*arguments, *options.values()):
+        if needs_op(arguments[0], (*arguments, *options.values())):
             import numoe.arrays.torch_op as torch_op
 
             return torch_op.call(self, arguments, options)
@@ -56,9 +57,11 @@ def entry_point(
 
         @wraps(function)
         def enter(*arguments: Any, **options: Any) -> Result:
-            if len(arguments) == position and leading in options:
+            if len(arguments) <= position:
+                if leading not in options:
+                    return function(*arguments, **options)  # For Python's own error.
                 arguments = (*arguments, options.pop(leading))
-            if len(arguments) > position and needs_op(arguments[position], *arguments, *options.values()):
+            if needs_op(arguments[position], (*arguments, *options.values()) if options else arguments):
                 return job(arguments[position], *arguments[:position], *arguments[position + 1 :], **options)
             return function(*arguments, **options)
 
@@ -67,22 +70,23 @@ def entry_point(
     return decorate
 
 
-def needs_op(first: Any, *others: Any) -> bool:
+def needs_op(leading: Any, arguments: Sequence[Any]) -> bool:
     """Whether gradients, tracing, compiling or subclasses are involved. The op costs a call 17 us or more."""
-    if isinstance(first, Composite):
-        if not first.tensors:
-            return False
-        first, others = first.tensors[0], (first, *others)
-    elif not isinstance(first, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if (torch := sys.modules.get("torch")) is None:
         return False
-    import numoe.arrays.torch_op as torch_op
+    if not isinstance(leading, torch.Tensor) and not (isinstance(leading, Composite) and leading.tensors):
+        return False
+    return torch.compiler.is_dynamo_compiling() or _torch_op().is_needed(arguments)
 
-    return torch_op.is_needed(first, others)
+
+@cache
+def _torch_op() -> Any:
+    return import_module("numoe.arrays.torch_op")
 
 
 def derived_from(result: Any, source: Any) -> Any:
     """The result, known to autograd as computed from an array that was no argument of the call."""
-    return _DERIVED(result, source) if needs_op(source) else result
+    return _DERIVED(result, source) if needs_op(source, (source,)) else result
 
 
 _DERIVED = Job(lambda result, source: result.clone(), name="derived")

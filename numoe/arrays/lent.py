@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from types import NoneType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -71,13 +72,13 @@ class _LentSource(Source):
 
     def lend(self, tensor: Any) -> None:
         self._memory.storage = weakref.ref(tensor.untyped_storage())
-        self._parameter = weakref.ref(tensor) if isinstance(tensor, torch.nn.Parameter) else None
+        self._parameter: Callable[[], Any] = weakref.ref(tensor) if isinstance(tensor, torch.nn.Parameter) else NoneType
 
     def locate(self) -> Tensor:
         return self.tensor
 
     def counts_writes(self) -> bool:
-        parameter = self._parameter and self._parameter()
+        parameter = self._parameter()
         return parameter is not None and not parameter.is_inference()
 
     def probes(self, writes: bool) -> list[Probe]:
@@ -88,7 +89,7 @@ class _LentSource(Source):
 
     def _writes(self) -> object:
         """Any other tensor may be a buffer that compiled code has filled anew without counting."""
-        if (parameter := self._parameter and self._parameter()) is None:
+        if (parameter := self._parameter()) is None:
             return object()
         version = None if parameter.is_inference() else parameter._version
         return self._memory.storage, version, optimizer_steps(parameter)[0]

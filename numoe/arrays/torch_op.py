@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode  # Torch has no public way to ask this.
 
 from numoe.arrays.composites import Composite, Referable, referred_to
@@ -34,17 +34,15 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-def is_needed(first: torch.Tensor, others: Sequence[Any]) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    return _concerns_torch(first, others) and not _this_thread.is_in_op
+def is_needed(arguments: Sequence[Any]) -> bool:
+    return _concerns_torch(arguments) and not _this_thread.is_in_op
 
 
-def _concerns_torch(first: torch.Tensor, others: Sequence[Any]) -> bool:
-    if _is_traced() or unpack_dual(first).primal is not first:  # The latter holds throughout a forward-mode pass.
+def _concerns_torch(arguments: Sequence[Any]) -> bool:
+    if _is_traced() or forward_ad._current_level >= 0:  # Torch has no public way to ask for a forward-mode pass.
         return True
     with_gradients = torch.is_grad_enabled()
-    for value in (first, *others):
+    for value in arguments:
         if isinstance(value, _Tensor):
             if (with_gradients and value.requires_grad) or (type(value) is not _Tensor and is_wrapper(value)):
                 return True
@@ -77,7 +75,7 @@ def call(job: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
 
 def _refuse_tangents(tensors: list[Any]) -> None:
     """Torch would give the results a tangent of zero."""
-    if any(isinstance(tensor, _Tensor) and unpack_dual(tensor).tangent is not None for tensor in tensors):
+    if any(isinstance(tensor, _Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise RuntimeError("numoe computes no gradients, and this forward-mode pass goes through one of its calls")
 
 

@@ -11,6 +11,7 @@ import torch
 
 import numoe
 from emulate.formats import resolve_format
+from emulate.integers import ceil_div
 from numoe.bench.cases import BenchCase, Shape, draw_ids, weight_formats
 
 BLOCK = 128
@@ -153,7 +154,7 @@ def _random(size: tuple[int, ...], format: str, deviation: float, generator: tor
         matrix.copy_(values.mul_(_CODE_DEVIATION if scaled else deviation).clamp_(-_LARGEST_CODE, _LARGEST_CODE))
     if not scaled:
         return ScaledTensor(data)
-    blocks = (size[0], *(-(-length // BLOCK) for length in size[1:]))
+    blocks = (size[0], *(ceil_div(length, BLOCK) for length in size[1:]))
     return ScaledTensor(
         data, (torch.rand(blocks, generator=generator, device=device) + 0.5) * (deviation / _CODE_DEVIATION)
     )

@@ -8,10 +8,10 @@ import numpy as np
 
 from emulate.architectures import DEFAULT_ARCH
 from emulate.formats import Format
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
 from numoe.checkpoints.declarations import Declarations
-from numoe.checkpoints.dialects import StoredMatrix, dialect_of, find_matrix
+from numoe.checkpoints.dialects import FileMatrix, dialect_of, find_matrix
 from numoe.checkpoints.families import MODEL_PREFIXES, PROJECTIONS, Family
 from numoe.checkpoints.files import FLOATS, Checkpoint, Stored
 from numoe.checkpoints.stack import Stack
@@ -22,10 +22,10 @@ _UNUSED = ("input_scale", "input_global_scale", "activation_scale")
 _WEIGHT_ONLY = Recipe(activations="bf16")
 
 
-class StoredExperts(NamedTuple):
+class FileExperts(NamedTuple):
     """For each expert, either gate, up and down, or the first two fused and down."""
 
-    matrices: list[list[StoredMatrix]]
+    matrices: list[list[FileMatrix]]
     interleaved: bool = False
     biases: Sequence[Stored] = ()  # Of the fused gate and up, and of down.
 
@@ -53,7 +53,7 @@ class StoredExperts(NamedTuple):
             return _WEIGHT_ONLY
         return None
 
-    def _parts(self, expert: list[StoredMatrix], checkpoint: Checkpoint) -> Iterator[Encoded]:
+    def _parts(self, expert: list[FileMatrix], checkpoint: Checkpoint) -> Iterator[QuantizedArray]:
         """Gate, up and down, each read only when it is asked for."""
         *gate_and_up, down = expert
         if len(gate_and_up) == 1:
@@ -92,7 +92,7 @@ class MoEBlock:
         self._unexpected.discard(self._prefix + name)
         return self._checkpoint.find(self._prefix + name).checked(FLOATS, shape)
 
-    def routed(self, count: int, wanted: range, hidden: int, width: int) -> StoredExperts:
+    def routed(self, count: int, wanted: range, hidden: int, width: int) -> FileExperts:
         family = self._family
         fused = next((names for names in family.fused if self._expect(names[0])), None)
         if fused is None:
@@ -100,7 +100,7 @@ class MoEBlock:
             for name in (name for expert in names for name in expert):
                 self._expect(name)
             self._check_expected("experts.")
-            return StoredExperts([self._apart(names[expert], hidden, width) for expert in wanted])
+            return FileExperts([self._apart(names[expert], hidden, width) for expert in wanted])
         self._expect(fused[1])
         gate_up = self._matrix(fused[0], (count, 2 * width, hidden), halves=True, transposed=family.interleaved)
         down = self._matrix(fused[1], (count, hidden, width), transposed=family.interleaved)
@@ -108,15 +108,13 @@ class MoEBlock:
         for name, size in zip(fused, (2 * width, hidden), strict=True) if family.interleaved else ():
             bias = self.floats(f"{name}_bias", count, size)
             biases.append(bias.part(wanted.start)._replace(shape=(len(wanted), size)))
-        return StoredExperts(
-            [[gate_up.part(expert), down.part(expert)] for expert in wanted], family.interleaved, biases
-        )
+        return FileExperts([[gate_up.part(expert), down.part(expert)] for expert in wanted], family.interleaved, biases)
 
-    def shared(self, hidden: int, width: int) -> StoredExperts:
+    def shared(self, hidden: int, width: int) -> FileExperts:
         names = [f"{self._family.shared}{name}.weight" for name in PROJECTIONS]
         for name in names:
             self._expect(name)
-        return StoredExperts([self._apart(names, hidden, width)])
+        return FileExperts([self._apart(names, hidden, width)])
 
     def finish(self) -> None:
         self._check_expected("")
@@ -139,10 +137,10 @@ class MoEBlock:
         )
         return dialect is not None
 
-    def _apart(self, names: Sequence[str], hidden: int, width: int) -> list[StoredMatrix]:
+    def _apart(self, names: Sequence[str], hidden: int, width: int) -> list[FileMatrix]:
         return list(map(self._matrix, names, [(width, hidden), (width, hidden), (hidden, width)]))
 
-    def _matrix(self, name: str, shape: tuple[int, ...], **options: bool) -> StoredMatrix:
+    def _matrix(self, name: str, shape: tuple[int, ...], **options: bool) -> FileMatrix:
         return find_matrix(self._checkpoint, self._declarations, self._prefix + name, shape, **options)
 
 
@@ -150,7 +148,7 @@ def _decodes_to_bf16(format: Format) -> bool:
     return gemm_arithmetic(format, resolve_recipe(_WEIGHT_ONLY, format, DEFAULT_ARCH)).decodes_to_bf16
 
 
-def _halves(fused: Encoded, interleaved: bool) -> list[Encoded]:
+def _halves(fused: QuantizedArray, interleaved: bool) -> list[QuantizedArray]:
     if interleaved and fused.format.block is not None and fused.format.block[0] > 1:
         raise ValueError(f"gate and up alternate by rows, so each scale block of {fused.format} would straddle them")
 

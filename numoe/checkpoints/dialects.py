@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emulate.formats import Format, resolve_format
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from emulate.integers import ceil_div
 from numoe.checkpoints.declarations import Declarations
 from numoe.checkpoints.files import FLOATS, Checkpoint, Stored, dtype_name
@@ -38,7 +38,7 @@ def dialect_of(name: str, names: Collection[str]) -> Dialect | None:
     return next((dialect for dialect in _DIALECTS if all(name + suffix in names for suffix in dialect.suffixes)), None)
 
 
-class StoredMatrix(NamedTuple):
+class FileMatrix(NamedTuple):
     """One matrix, or one for each expert, that has not been read yet."""
 
     format: Format
@@ -47,19 +47,19 @@ class StoredMatrix(NamedTuple):
     transposed: bool = False
     needs_bf16_activations: bool = False
 
-    def part(self, expert: int) -> "StoredMatrix":
+    def part(self, expert: int) -> "FileMatrix":
         return self._replace(tensors=tuple(tensor.part(expert) for tensor in self.tensors))
 
-    def read(self, checkpoint: Checkpoint) -> Encoded:
+    def read(self, checkpoint: Checkpoint) -> QuantizedArray:
         codes, *scales = map(checkpoint.read, self.tensors)
         if not scales:
-            return Encoded(codes.T if self.transposed else codes, None, self.format)
+            return QuantizedArray(codes.T if self.transposed else codes, None, self.format)
         dtype, outer = self.format.scale_dtype, None
         if scales[1:]:
             outer = scales[1].astype(np.float32).reshape(())
             outer = np.asarray(1 / outer) if self.dialect.divides else outer
         factors = scales[0].view(dtype) if scales[0].itemsize == dtype.itemsize else scales[0].astype(dtype)
-        return Encoded(codes.reshape(len(codes), -1), factors, self.format, outer)
+        return QuantizedArray(codes.reshape(len(codes), -1), factors, self.format, outer)
 
 
 def find_matrix(
@@ -70,14 +70,14 @@ def find_matrix(
     *,
     halves: bool = False,
     transposed: bool = False,
-) -> StoredMatrix:
+) -> FileMatrix:
     """`halves` says that it is gate and up together, and `transposed` that it is [in, out] unless quantised."""
     dialect = dialect_of(name, checkpoint.files) or _DIALECTS[-1]
     codes, *scales = tensors = tuple(checkpoint.find(name + suffix) for suffix in dialect.suffixes)
     *stack, rows, columns = shape
     if dialect.format is None:
         codes.checked(FLOATS, (*stack, columns, rows) if transposed else shape)
-        return StoredMatrix(_PLAIN[codes.dtype], dialect, tensors, transposed)
+        return FileMatrix(_PLAIN[codes.dtype], dialect, tensors, transposed)
 
     declared = declarations.of(name, resolve_format(dialect.format), by_modelopt=dialect is _MODELOPT)
     format = declared.format
@@ -95,7 +95,7 @@ def find_matrix(
     for outer in scales[1:]:
         outer.checked(FLOATS, *((*stack, *[1] * axes) for axes in range(3)))
     tensors = codes, scales[0]._replace(shape=blocks), *scales[1:]
-    return StoredMatrix(format, dialect, tensors, needs_bf16_activations=declared.needs_bf16_activations)
+    return FileMatrix(format, dialect, tensors, needs_bf16_activations=declared.needs_bf16_activations)
 
 
 def check_halves_apart(name: str, format: Format, width: int, scale_rows: int) -> None:

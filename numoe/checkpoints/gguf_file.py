@@ -17,7 +17,7 @@ from gguf import GGUFValueType
 
 from emulate.formats import Format
 from emulate.formats.ggml import TYPE_NAMES
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from emulate.integers import round_up
 from numoe.arrays.checks import check_shape
 from numoe.checkpoints.local_file import LocalFile
@@ -85,9 +85,9 @@ class GgufTensor(NamedTuple):
         start = self.start + indices.start * self.size // self.shape[0]
         return self._replace(shape=(len(indices), *self.shape[1:]), start=start)
 
-    def read(self) -> Encoded:
+    def read(self) -> QuantizedArray:
         data = self.file.read(self.start, self.size).view(self.format.dtype)
-        return Encoded(data.reshape(self.format.data_shape(self.shape)), None, self.format)
+        return QuantizedArray(data.reshape(self.format.data_shape(self.shape)), None, self.format)
 
 
 class GgufFile:

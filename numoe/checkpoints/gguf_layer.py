@@ -9,7 +9,7 @@ import numpy as np
 
 from emulate.checks import one_of
 from emulate.formats import Format, quantizers
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from numoe.arrays import checks
 from numoe.checkpoints.gguf_file import GgufFile, GgufTensor
 from numoe.checkpoints.gguf_keys import ROUTINGS, LayerKeys, check_activation, scores_groups_by_two
@@ -66,7 +66,7 @@ class _GgufProjection(NamedTuple):
         for index, expert in enumerate(experts):
             matrix = all_rows.part(range(expert * height + self.rows.start, expert * height + self.rows.stop)).read()
             if format not in (None, matrix.format):
-                matrix = Encoded(_values(matrix), None, Format("gguf_f32"))
+                matrix = QuantizedArray(_values(matrix), None, Format("gguf_f32"))
             stack.put(index, matrix)
         return stack.quantized()
 
@@ -114,5 +114,5 @@ class _BlockTensors:
         return self._left.pop(self._prefix + name).checked(*shape)
 
 
-def _values(tensor: Encoded) -> np.ndarray:
+def _values(tensor: QuantizedArray) -> np.ndarray:
     return quantizers.code_values(tensor.data, tensor.format)

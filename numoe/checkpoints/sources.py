@@ -27,20 +27,20 @@ class Span(NamedTuple):
     size: int
 
 
-def open_source(source: str | os.PathLike[str]) -> "Source":
+def open_source(source: str | os.PathLike[str]) -> "CheckpointSource":
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source is {source!r}; it must be a hub id or a folder")
     name, path = os.fspath(source), Path(os.path.expanduser(source))
     if path.is_file():
         raise ValueError(f"{name} is a file; give the folder that holds config.json and the safetensors")
     if name and path.is_dir():
-        return Source(name, path)
+        return CheckpointSource(name, path)
     if not isinstance(source, str):
         raise FileNotFoundError(f"there is no folder {name}")
     return Hub(name)
 
 
-class Source:
+class CheckpointSource:
     """A folder."""
 
     def __init__(self, name: str, folder: Path) -> None:
@@ -75,7 +75,7 @@ class Source:
         return ValueError(f"{self.name}/{file} is cut off or is no safetensors file ({cause}); download it again")
 
 
-class Hub(Source):
+class Hub(CheckpointSource):
     """One commit of a model. A file that the hub's own cache has whole is read there; of others, spans are cached."""
 
     def __init__(self, name: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from emulate.formats import Format, quantizers
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from numoe.quantized import Quantized
 
 
@@ -16,7 +16,7 @@ class Stack:
         self._count, self._format, self._converts = count, format, format is not None
         self._arrays: list[Any] = []
 
-    def put(self, index: int, matrix: Encoded) -> None:
+    def put(self, index: int, matrix: QuantizedArray) -> None:
         self._format = self._format or matrix.format
         if matrix.format != self._format:
             if not self._converts:

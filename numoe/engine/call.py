@@ -1,5 +1,6 @@
 """Carries one call's arrays to where its backend computes, and the results back."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -91,11 +92,18 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, home: Place) ->
         raise ValueError("out is a lazily negated view; it must be a plain tensor")
     if getattr(out, "requires_grad", False):
         raise ValueError("out requires a gradient that this call cannot carry; it must be a tensor that does not")
-    axes = sorted((abs(stride), size) for stride, size in zip(tensor.strides, shape, strict=True) if size > 1)
-    covered = dtype.itemsize
-    for stride, size in axes if all(shape) else ():
-        if stride < covered:
-            raise ValueError(f"out has strides {list(tensor.strides)}; its elements must not overlap")
-        covered = stride * size
+    if _overlaps_itself(shape, tensor.strides, dtype.itemsize):
+        raise ValueError(f"out has strides {list(tensor.strides)}; its elements must not overlap")
     place.note_write(out)
     return tensor
+
+
+@lru_cache(maxsize=4096)
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    axes = sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True) if size > 1)
+    covered = itemsize
+    for stride, size in axes if all(shape) else ():
+        if stride < covered:
+            return True
+        covered = stride * size
+    return False

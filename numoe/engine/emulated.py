@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from emulate import routing as routers
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.formats import Format, quantizers
 from emulate.layer import pipeline, steps
-from emulate.layer.experts import Biases, Network, SharedExpert
+from emulate.layer.experts import Biases, ExpertArrays, SharedExpert
 from emulate.recipe import Recipe
 from emulate.routing import Routing
 from numoe.arrays.host import HOST, host_array, host_tensor
@@ -19,14 +19,16 @@ from numoe.engine.layouts import AS_STORED, WeightLayout
 from numoe.engine.protocol import Backend, ExpertWeights, Plan, Shared
 
 
-def as_arrays(encoded: Encoded) -> quantizers.Encoded:
+def as_arrays(encoded: Encoded) -> quantizers.QuantizedArray:
     data, scales, format, *others = encoded
-    return quantizers.Encoded(host_array(data), _array(scales), format, *map(_array, others))
+    return quantizers.QuantizedArray(host_array(data), _array(scales), format, *map(_array, others))
 
 
-def as_network(experts: ExpertWeights) -> Network:
+def as_network(experts: ExpertWeights) -> ExpertArrays:
     biases = Biases(*map(_array, (experts.gate_bias, experts.up_bias, experts.down_bias)))
-    return Network(as_arrays(experts.gate), as_arrays(experts.up), as_arrays(experts.down), experts.activation, biases)
+    return ExpertArrays(
+        as_arrays(experts.gate), as_arrays(experts.up), as_arrays(experts.down), experts.activation, biases
+    )
 
 
 def as_shared_expert(
@@ -43,13 +45,13 @@ def _array(tensor: Tensor | None) -> np.ndarray | None:
     return None if tensor is None else host_array(tensor)
 
 
-def _as_tensors(encoded: quantizers.Encoded) -> Encoded:
+def _as_tensors(encoded: quantizers.QuantizedArray) -> Encoded:
     optional = encoded.scales, encoded.global_scale, encoded.zero_points
     scales, *others = (None if array is None else host_tensor(array) for array in optional)
     return Encoded(host_tensor(encoded.data), scales, encoded.format, *others)
 
 
-def _tokens(x: Tensor | Encoded) -> np.ndarray | quantizers.Encoded:
+def _tokens(x: Tensor | Encoded) -> np.ndarray | quantizers.QuantizedArray:
     return as_arrays(x) if isinstance(x, Encoded) else host_array(x)
 
 
@@ -62,7 +64,7 @@ class EmulatedBackend:
     def __init__(self, arch: str) -> None:
         self.arch = arch
 
-    def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
+    def refusal(self, weights: Format, recipe: Recipe, activation: ResolvedActivation = "silu") -> str | None:
         return None
 
     def quantize_refusal(self, format: Format) -> str | None:
@@ -100,7 +102,9 @@ class EmulatedBackend:
     ) -> Tensor:
         return host_tensor(steps.grouped_gemm(as_arrays(a), as_arrays(b), host_array(offsets), recipe, _array(bias)))
 
-    def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded:
+    def activate(
+        self, memory: Memory, gate: Tensor, up: Tensor, activation: ResolvedActivation, format: Format
+    ) -> Encoded:
         return _as_tensors(steps.activate(host_array(gate), host_array(up), activation, format))
 
     def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emulate.activations import Resolved, Untraced
+from emulate.activations import ResolvedActivation, Untraced
 from emulate.formats import Format, resolve_format
 from emulate.recipe import Recipe, gemm_arithmetic
 from emulate.routing import Routing
@@ -45,7 +45,7 @@ class KernelBackend:
         self.target = target
         self._routes: dict[Hashable, Prepared] = {}
 
-    def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
+    def refusal(self, weights: Format, recipe: Recipe, activation: ResolvedActivation = "silu") -> str | None:
         if reason := table.refusal(self.arch, weights, recipe):
             return reason
         return activation.refusal if isinstance(activation, Untraced) else None
@@ -112,7 +112,9 @@ class KernelBackend:
         program.finish().run(memory)
         return out
 
-    def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded:
+    def activate(
+        self, memory: Memory, gate: Tensor, up: Tensor, activation: ResolvedActivation, format: Format
+    ) -> Encoded:
         out = empty_encoded(memory, gate.shape, format)
         groups = whole_groups(1, gate.shape[0])
         self._run(memory, activate, gate, up, activation, groups, out, _ACTIVATION_BLOCKS_PER_SM)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.architectures import ARCHITECTURES_WITH_RECIPES
 from emulate.recipe import Recipe, Recipes, has_recipe, resolve_recipe
 from emulate.routing import Routing
@@ -25,7 +25,7 @@ class StoredExperts(NamedTuple):
     """What some experts are made of, where their owner keeps it."""
 
     matrices: tuple[StoredMatrix, StoredMatrix, StoredMatrix]
-    activation: Resolved
+    activation: ResolvedActivation
     biases: tuple[StoredArray | None, ...]
     recipe: Recipe | None = None
 
@@ -163,7 +163,7 @@ def placed_for(array: StoredArray | None, backend: Backend) -> Tensor | None:
 
 def choose_for_weights(
     name: str,
-    gemms: Sequence[tuple[StoredMatrix, Resolved, Recipe | None]],
+    gemms: Sequence[tuple[StoredMatrix, ResolvedActivation, Recipe | None]],
     backend: str,
     arch: str | None,
     device: int | None,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.formats import Format
 from emulate.recipe import Recipe, Recipes
 from emulate.routing import Routing
@@ -19,7 +19,7 @@ class ExpertWeights:
     gate: Encoded  # [E, I, H]
     up: Encoded  # [E, I, H]
     down: Encoded  # [E, H, I]
-    activation: Resolved
+    activation: ResolvedActivation
     gate_bias: Tensor | None = None  # float32 [E, I]
     up_bias: Tensor | None = None  # float32 [E, I]
     down_bias: Tensor | None = None  # float32 [E, H]
@@ -62,7 +62,7 @@ class Backend(Protocol):
     arch: str
     device: int | None  # The GPU's ordinal, or None where tensors live on the host.
 
-    def refusal(self, weights: Format, recipe: Recipe, activation: Resolved = "silu") -> str | None:
+    def refusal(self, weights: Format, recipe: Recipe, activation: ResolvedActivation = "silu") -> str | None:
         """Why this backend cannot compute so with one of a job's matrices, and what it supports; None if it can."""
 
     def quantize_refusal(self, format: Format) -> str | None:
@@ -97,7 +97,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """[rows, N], in the recipe's result type. `bias` is float32 [E, N]. Rows outside every group are zero."""
 
-    def activate(self, memory: Memory, gate: Tensor, up: Tensor, activation: Resolved, format: Format) -> Encoded: ...
+    def activate(
+        self, memory: Memory, gate: Tensor, up: Tensor, activation: ResolvedActivation, format: Format
+    ) -> Encoded: ...
 
     def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None: ...
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from emulate.checks import one_of
+from emulate.integers import ceil_div
 from numoe.fuzzing.features import FEATURES
 
 BLOCK = 128  # Elements that share a scale, and the rows of an aligned group.
@@ -123,7 +124,7 @@ class Space:
             size["tokens"] = _nearest(self.sizes["tokens"], min(size["tokens"], max(most, 16)))
         if "empty_experts" in self.without:
             rows_each = BLOCK if "unaligned_groups" in self.without else 1
-            fewest = -(-size["num_experts"] // size["top_k"]) * rows_each
+            fewest = ceil_div(size["num_experts"], size["top_k"]) * rows_each
             size["tokens"] = _nearest(self.sizes["tokens"], max(size["tokens"], fewest))
             if size["tokens"] < fewest:
                 reachable = max(size["tokens"] // rows_each * size["top_k"], size["top_k"])

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from emulate.formats import Format
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from numoe.fuzzing.case import spread
 from numoe.fuzzing.precision import Precision, block_of, has_float_codes
 
@@ -27,32 +27,32 @@ _SIGMOID_IS_ONE = 20.0
 _GPT_OSS_LIMIT, _GPT_OSS_SLOPE = 7.0, 1.702
 
 
-class Estimate(NamedTuple):
+class BoundedValue(NamedTuple):
     value: np.ndarray
     worst: np.ndarray  # A bound on the error; infinite or NaN where an honest kernel may overflow.
     variance: np.ndarray
 
     @classmethod
-    def exactly(cls, value: np.ndarray) -> "Estimate":
+    def exactly(cls, value: np.ndarray) -> "BoundedValue":
         return cls(value, np.zeros_like(value), np.zeros_like(value))
 
-    def rows(self, index: np.ndarray | slice) -> "Estimate":
-        return Estimate(self.value[index], self.worst[index], self.variance[index])
+    def rows(self, index: np.ndarray | slice) -> "BoundedValue":
+        return BoundedValue(self.value[index], self.worst[index], self.variance[index])
 
-    def times(self, factor: float) -> "Estimate":
-        return Estimate(self.value * factor, self.worst * factor, self.variance * factor**2)
+    def times(self, factor: float) -> "BoundedValue":
+        return BoundedValue(self.value * factor, self.worst * factor, self.variance * factor**2)
 
-    def blurred(self, error: np.ndarray) -> "Estimate":
+    def blurred(self, error: np.ndarray) -> "BoundedValue":
         """After one more error, spread evenly up to `error`."""
-        return Estimate(self.value, self.worst + error, self.variance + error**2 / 3)
+        return BoundedValue(self.value, self.worst + error, self.variance + error**2 / 3)
 
-    def tightened(self) -> "Estimate":
+    def tightened(self) -> "BoundedValue":
         worst = np.minimum(self.worst, _DEVIATIONS * np.sqrt(self.variance))
-        return Estimate(self.value, worst, np.minimum(self.variance, worst**2))
+        return BoundedValue(self.value, worst, np.minimum(self.variance, worst**2))
 
 
-def join(parts: list[Estimate]) -> Estimate:
-    return Estimate(*map(np.concatenate, zip(*parts, strict=True)))
+def join(parts: list[BoundedValue]) -> BoundedValue:
+    return BoundedValue(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def smallest_step(precision: Precision) -> float:
@@ -60,7 +60,7 @@ def smallest_step(precision: Precision) -> float:
     return max(float(ml_dtypes.finfo(precision.half).smallest_subnormal), 2.0**-120)
 
 
-def rounded(estimate: Estimate, precision: Precision) -> Estimate:
+def rounded(estimate: BoundedValue, precision: Precision) -> BoundedValue:
     value, worst, _ = estimate
     size = np.abs(value)
     distance = np.abs(value.astype(precision.half).astype(np.float64) - value)
@@ -103,7 +103,7 @@ class Quantizing(NamedTuple):
         return cls(np.maximum(most * relative, np.minimum(step, most)), amax, step)
 
 
-def quantized(estimate: Estimate, precision: Precision) -> Estimate:
+def quantized(estimate: BoundedValue, precision: Precision) -> BoundedValue:
     """After a kernel has turned the rows into the left operand of a GEMM."""
     if not precision.quantized:
         return estimate
@@ -123,10 +123,10 @@ def quantized(estimate: Estimate, precision: Precision) -> Estimate:
     drift = np.where(subnormal, 0, np.where(unsafe, np.inf, drift)).max(axis=1, keepdims=True, initial=0)
     error = np.where(subnormal, worst + error + reach * precision.unit, (2 * drift + 2.0**-13) * size)
     exact = drift < 2.0**-8
-    return Estimate(value, np.where(exact, error, general.worst), np.where(exact, error**2, general.variance))
+    return BoundedValue(value, np.where(exact, error, general.worst), np.where(exact, error**2, general.variance))
 
 
-def scale_error(tensor: Encoded, precision: Precision) -> float:
+def scale_error(tensor: QuantizedArray, precision: Precision) -> float:
     """The relative error of a tensor that was decoded to 16 bits: one rounding of the scale, one of the product."""
     if not has_float_codes(tensor.format):
         return 2 * precision.unit * (tensor.format.has_scales or not tensor.format.fits_bf16)
@@ -134,7 +134,7 @@ def scale_error(tensor: Encoded, precision: Precision) -> float:
     return 2 * precision.unit * any((np.abs(np.frexp(factor)[0]) > 0.5).any() for factor in factors)
 
 
-def product(left: Estimate, right: np.ndarray, relative_error: float, precision: Precision) -> Estimate:
+def product(left: BoundedValue, right: np.ndarray, relative_error: float, precision: Precision) -> BoundedValue:
     """`left @ right.T`, where each term may be off by `relative_error`."""
     value, worst, variance = left
     size = np.abs(value)
@@ -143,7 +143,7 @@ def product(left: Estimate, right: np.ndarray, relative_error: float, precision:
     worst = worst + size * (lost + relative_error)
     variance = variance + size**2 * ((2 * precision.sum_unit) ** 2 + relative_error**2 / 6)
     right_size = np.abs(right)
-    result = Estimate(value @ right.T, worst @ right_size.T, variance @ (right * right).T).tightened()
+    result = BoundedValue(value @ right.T, worst @ right_size.T, variance @ (right * right).T).tightened()
     # A partial sum may overflow where the total does not.
     result.worst[np.outer((size + worst).sum(axis=1), right_size.max(axis=1)) > np.finfo(np.float32).max] = np.inf
     return result
@@ -153,31 +153,31 @@ def _silu(gate: np.ndarray) -> np.ndarray:
     return gate / (1 + np.exp(-np.maximum(gate, -700)))
 
 
-def gated(gate: Estimate, up: Estimate, precision: Precision) -> Estimate:
+def gated(gate: BoundedValue, up: BoundedValue, precision: Precision) -> BoundedValue:
     """silu(gate) * up."""
     value = _silu(gate.value)
     size = np.abs(value)
     low, high = gate.value - gate.worst, gate.value + gate.worst
     swing = np.maximum.reduce([np.abs(_silu(at) - value) for at in (low, high, np.clip(_SILU_MINIMUM, low, high))])
-    silu = Estimate(value, swing, gate.variance * (swing / np.maximum(gate.worst, 1e-300)) ** 2)
+    silu = BoundedValue(value, swing, gate.variance * (swing / np.maximum(gate.worst, 1e-300)) ** 2)
     # The sigmoid may be three 16-bit operations, or come from the hardware's approximate tanh.
     curved = low < _SIGMOID_IS_ONE
     steps = curved * precision.unit * (size + swing)
     tanh = curved * np.minimum(size + swing, np.abs(gate.value) * 2.0**-12)
-    silu = Estimate(value, silu.worst + 3 * steps, silu.variance + steps**2).blurred(tanh + size * 2.0**-20 + 1e-30)
+    silu = BoundedValue(value, silu.worst + 3 * steps, silu.variance + steps**2).blurred(tanh + size * 2.0**-20 + 1e-30)
     silu = rounded(silu, precision)
     worst = silu.worst * np.abs(up.value) + (size + silu.worst) * up.worst
     variance = silu.variance * up.value**2 + (value**2 + silu.variance) * up.variance
-    return rounded(Estimate(value * up.value, worst, variance), precision)
+    return rounded(BoundedValue(value * up.value, worst, variance), precision)
 
 
-def _clamped(estimate: Estimate, low: float, high: float) -> Estimate:
+def _clamped(estimate: BoundedValue, low: float, high: float) -> BoundedValue:
     value, below, above = (np.clip(estimate.value + sign * estimate.worst, low, high) for sign in (0, -1, 1))
     worst = np.maximum(value - below, above - value)
-    return Estimate(value, worst, np.minimum(estimate.variance, worst**2))
+    return BoundedValue(value, worst, np.minimum(estimate.variance, worst**2))
 
 
-def gated_as_gpt_oss(gate: Estimate, up: Estimate, precision: Precision) -> Estimate:
+def gated_as_gpt_oss(gate: BoundedValue, up: BoundedValue, precision: Precision) -> BoundedValue:
     """gate * sigmoid(1.702 * gate) * (up + 1), with the gate clamped above and up on both sides."""
     gate, up = (
         _clamped(gate, -np.inf, _GPT_OSS_LIMIT).times(_GPT_OSS_SLOPE),
@@ -189,7 +189,7 @@ def gated_as_gpt_oss(gate: Estimate, up: Estimate, precision: Precision) -> Esti
     return result.blurred((np.abs(result.value) + result.worst) * 4 * precision.unit + smallest_step(precision))
 
 
-def weighted_sum(outputs: Estimate, rows: np.ndarray, weights: np.ndarray, precision: Precision) -> Estimate:
+def weighted_sum(outputs: BoundedValue, rows: np.ndarray, weights: np.ndarray, precision: Precision) -> BoundedValue:
     """Each token's sum of `weights * outputs[rows]` over the slots whose row is not -1."""
     value, worst, variance, reach = np.zeros((4, len(rows), outputs.value.shape[1]))
     additions = np.maximum((rows >= 0).sum(axis=1, keepdims=True) - 1, 0)
@@ -210,4 +210,4 @@ def weighted_sum(outputs: Estimate, rows: np.ndarray, weights: np.ndarray, preci
         )
         reach[tokens] += np.abs(weight) * size
     worst[reach > float(ml_dtypes.finfo(precision.half).max)] = np.nan  # A partial sum may overflow.
-    return Estimate(value, worst, variance).blurred((additions + 1) * smallest_step(precision)).tightened()
+    return BoundedValue(value, worst, variance).blurred((additions + 1) * smallest_step(precision)).tightened()

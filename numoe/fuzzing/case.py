@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from emulate.formats import Format
-from emulate.formats.quantizers import Encoded, dequantize
+from emulate.formats.quantizers import QuantizedArray, dequantize
 from emulate.integers import ceil_div
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.precision import PRECISIONS, Precision
@@ -78,8 +78,8 @@ class Case(ABC):
     def precision(self) -> Precision:
         return PRECISIONS[self.format]
 
-    def encoded(self, name: str, format: Format) -> Encoded:
-        return Encoded(format=format, **_parts(self.arrays, name))
+    def encoded(self, name: str, format: Format) -> QuantizedArray:
+        return QuantizedArray(format=format, **_parts(self.arrays, name))
 
     def __repr__(self) -> str:
         return f"<{self.target} case: {self}>"
@@ -92,7 +92,7 @@ def by_name(result: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return dict(zip(names, result, strict=True))
 
 
-def named_parts(name: str, tensor: Encoded) -> Arrays:
+def named_parts(name: str, tensor: QuantizedArray) -> Arrays:
     """A tensor's arrays, under the names that a case keeps them by."""
     parts = {name + suffix: getattr(tensor, part) for part, suffix in _SUFFIXES.items()}
     return {key: array for key, array in parts.items() if array is not None}
@@ -108,7 +108,7 @@ def as_quantized(arrays: Mapping[str, Any], name: str, format: Format) -> Quanti
     return Quantized(format=format, **_parts(arrays, name))
 
 
-def decode(tensor: Encoded) -> np.ndarray:
+def decode(tensor: QuantizedArray) -> np.ndarray:
     return dequantize(tensor, np.float64)
 
 

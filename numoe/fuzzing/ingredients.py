@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import ml_dtypes
 import numpy as np
 
+from emulate.integers import ceil_div
 from numoe.fuzzing.blueprint import BLOCK, Blueprint
 from numoe.fuzzing.case import block_grid, spread
 from numoe.fuzzing.precision import PRECISIONS, block_of
@@ -110,7 +111,7 @@ def expert_ids(blueprint: Blueprint) -> np.ndarray:
         foreign += [2**32, -(2**32)] * 2 * ("int64_ids" in extras)
         ids = np.where(rng.random(ids.shape) < _share(blueprint, 0.3), rng.choice(foreign, ids.shape), ids)
     if "empty_experts" in blueprint.without:
-        covering = -(-experts // blueprint.top_k)
+        covering = ceil_div(experts, blueprint.top_k)
         ids[:covering] = _chosen_experts(rng, "balanced", covering, experts, blueprint.top_k)
     if together > 1:
         ids = rng.permutation(ids.repeat(together, axis=0))

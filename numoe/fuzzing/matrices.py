@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from emulate.formats import Format
-from emulate.formats.quantizers import Encoded, pack, quantize
+from emulate.formats.quantizers import QuantizedArray, pack, quantize
+from emulate.integers import ceil_div
 from numoe.fuzzing.blueprint import Blueprint
 from numoe.fuzzing.case import Arrays, block_grid, named_parts, spread
 from numoe.fuzzing.ingredients import binades, signs, stream, to_half
@@ -35,23 +36,25 @@ class Matrix(NamedTuple):
     def stored(self, name: str) -> Arrays:
         return named_parts(name, self._as_drawn() if has_float_codes(self.format) else self._quantized())
 
-    def _as_drawn(self) -> Encoded:
+    def _as_drawn(self) -> QuantizedArray:
         codes, scales, factors, format = self
         if format.global_scale is None:
             scales = scales * factors
         if format.block is None:
             values = codes * spread(scales.astype(np.float32), codes.shape, block_of(format))
             if format == Format("fp32"):  # The rows that meet a GGUF type, which an honest kernel may round.
-                return Encoded(to_half(values, "bf16").astype(np.float32), None, format)
-            return Encoded(to_half(values, str(format)), None, format)
+                return QuantizedArray(to_half(values, "bf16").astype(np.float32), None, format)
+            return QuantizedArray(to_half(values, str(format)), None, format)
         if format.scale == "e8m0":
             exponents = np.log2(np.maximum(scales, _SMALLEST_E8M0)).round()
             scales = (exponents + 127).astype(np.uint8).view(format.scale_dtype)
         global_shape = format.global_scale_shape(codes.shape)
         global_scale = None if global_shape is None else factors.reshape(global_shape).astype(np.float32)
-        return Encoded(pack(codes) if format.packed else codes, scales.astype(format.scale_dtype), format, global_scale)
+        return QuantizedArray(
+            pack(codes) if format.packed else codes, scales.astype(format.scale_dtype), format, global_scale
+        )
 
-    def _quantized(self) -> Encoded:
+    def _quantized(self) -> QuantizedArray:
         codes, scales, factors, format = self
         scales = (scales * factors).astype(np.float32)
         if format.block is None:
@@ -109,7 +112,7 @@ def _cancelling_rows(rng: np.random.Generator, shape: tuple[int, ...], format: F
 def _picked_columns(rng: np.random.Generator, shape: tuple[int, ...], run: int) -> np.ndarray:
     """A column for each row, distinct where they can be. Each `run` of rows keeps to one run of columns."""
     *stack, rows, columns = shape
-    runs = rng.permuted(np.tile(np.arange(-(-max(rows, columns) // run)), (*stack, 1)), axis=-1)
+    runs = rng.permuted(np.tile(np.arange(ceil_div(max(rows, columns), run)), (*stack, 1)), axis=-1)
     within = rng.permuted(np.tile(np.arange(run), (*runs.shape, 1)), axis=-1)
     return (runs[..., None] * run + within).reshape(*stack, runs.shape[-1] * run, 1)[..., :rows, :] % columns
 

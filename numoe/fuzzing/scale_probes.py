@@ -11,6 +11,7 @@ from math import prod
 import ml_dtypes
 import numpy as np
 
+from emulate.integers import ceil_div
 from numoe.fuzzing.blueprint import BLOCK, Blueprint
 from numoe.fuzzing.case import block_grid, spread
 from numoe.fuzzing.ingredients import expert_ids, signs
@@ -80,7 +81,7 @@ class _Gauge:
         return self.down_picks if axis == "rows" else self.token_picks
 
     def blocks(self, name: str, axis: str) -> int:
-        return -(-self.hidden // BLOCK) if name == "x" else self._case.arrays[f"{name}_scales"].shape[_AXES[axis]]
+        return ceil_div(self.hidden, BLOCK) if name == "x" else self._case.arrays[f"{name}_scales"].shape[_AXES[axis]]
 
 
 def _near(measured: np.ndarray, wanted: np.ndarray | float) -> np.ndarray:

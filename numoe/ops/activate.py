@@ -1,6 +1,6 @@
 """The activation of gate and up, quantised for the next GEMM."""
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.formats import Format
 from numoe.arrays.tensor import FLOAT32, Encoded, Tensor
 from numoe.ops.arguments import DenseRows, StridedMatrix, check_rows, dense_rows, strided_matrix
@@ -21,7 +21,13 @@ from ptx.targets import Target
 
 
 def activate(
-    program: Program, gate: Tensor, up: Tensor, activation: Resolved, groups: Groups, out: Encoded, blocks_per_sm: int
+    program: Program,
+    gate: Tensor,
+    up: Tensor,
+    activation: ResolvedActivation,
+    groups: Groups,
+    out: Encoded,
+    blocks_per_sm: int,
 ) -> None:
     """Rows that are in no group may be left out. A small `blocks_per_sm` leaves room for the next kernel to start."""
     rows, columns = out.shape
@@ -41,7 +47,7 @@ def activate(
 
 
 @compiled
-def _activate_runs(target: Target, format: Format, activation: Resolved) -> KernelDefinition:
+def _activate_runs(target: Target, format: Format, activation: ResolvedActivation) -> KernelDefinition:
     write = run_writer(format, target.name)
     function = activation_function(activation)
 
@@ -67,7 +73,7 @@ def _activate_runs(target: Target, format: Format, activation: Resolved) -> Kern
 
 
 @compiled
-def _activate_globally(target: Target, format: Format, activation: Resolved) -> KernelDefinition:
+def _activate_globally(target: Target, format: Format, activation: ResolvedActivation) -> KernelDefinition:
     function = activation_function(activation)
 
     @device_function
@@ -90,7 +96,7 @@ def _activate_globally(target: Target, format: Format, activation: Resolved) -> 
 
 
 @compiled
-def _activate_floats(target: Target, activation: Resolved) -> KernelDefinition:
+def _activate_floats(target: Target, activation: ResolvedActivation) -> KernelDefinition:
     function = activation_function(activation)
 
     def activate_floats(gate: StridedMatrix, up: StridedMatrix, columns: int, out: StridedMatrix) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.activations.formulas import Formula
 from numoe.ops import elementary
 from ptx.instructions import arithmetic
@@ -43,7 +43,7 @@ _OPERATIONS: dict[str, Operation] = {
 
 
 @cache
-def activation_function(activation: Resolved) -> Operation:
+def activation_function(activation: ResolvedActivation) -> Operation:
     """`function(gate, up)` of two float32 values. The activation's repr identifies the code, for the compile cache."""
     if not isinstance(activation, Formula):
         assert activation == "silu"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.formats import Format
 from emulate.integers import ceil_div
 from emulate.routing import ROUTER_SEGMENT
@@ -57,7 +57,9 @@ def _plain_kernel(target: Target, config: GemmConfig) -> KernelDefinition:
 
 
 @compiled
-def _swiglu_kernel(target: Target, config: GemmConfig, hidden: Format, activation: Resolved) -> KernelDefinition:
+def _swiglu_kernel(
+    target: Target, config: GemmConfig, hidden: Format, activation: ResolvedActivation
+) -> KernelDefinition:
     name = f"gemm_swiglu_{config.shape.rows}x{config.shape.columns}"
     return _definition(name, config, swiglu_epilogue(config, hidden, activation))
 
@@ -92,7 +94,7 @@ def gemm_swiglu(
     rows: TokenRows,
     matrices: Sequence[Projection],
     groups: Groups,
-    activation: Resolved,
+    activation: ResolvedActivation,
     hidden: Encoded,
 ) -> None:
     """Multiplies by gate and up, applies the activation and quantises, where `can_fuse` says so."""

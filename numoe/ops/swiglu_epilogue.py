@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.formats import Format
 from numoe.ops.block_scales import block_writer, has_byte_scales
 from numoe.ops.elementary import maximum_across
@@ -28,7 +28,7 @@ def can_fuse(config: GemmConfig, format: Format) -> bool:
     return not config.shape.swap_ab and not format.global_scale and (format.block or (1, 1))[1] <= config.panel_columns
 
 
-def swiglu_epilogue(config: GemmConfig, format: Format, activation: Resolved) -> WideEpilogue:
+def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActivation) -> WideEpilogue:
     """Gate and up are rounded as if they had been stored. The result is quantised to `format`."""
     pack = PACK[config.spec.result]
     unpack = UNPACK[config.spec.result]

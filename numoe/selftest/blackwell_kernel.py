@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from emulate.formats.quantizers import pack
-from numoe.selftest.instructions import Instruction, Products
+from numoe.selftest.instructions import ProbedInstruction, Products
 from ptx.device import Kernel, Pointer
 from ptx.gemm.config import FRAGMENT_ROWS, WORD_SCALES
 from ptx.gemm.layout import place_in_atom, swizzled
@@ -164,7 +164,7 @@ def _as_words(scales: np.ndarray | None, codes: np.ndarray) -> np.ndarray:
     return words
 
 
-def multiply(run: Callable[..., None], tried: Instruction, products: Products) -> None:
+def multiply(run: Callable[..., None], tried: ProbedInstruction, products: Products) -> None:
     """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     a, b, _, d, a_scale, b_scale = products
     kernel = _kernel(tried.arch, tried.family, OperandTypes(tried.a, tried.b, tried.scale, tried.span), d.shape[1])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ptx
 import ptx.runtime.cuda
 from numoe.selftest import plan
-from numoe.selftest.instructions import INSTRUCTIONS, Instruction, Products, disagreement, measure
+from numoe.selftest.instructions import INSTRUCTIONS, ProbedInstruction, Products, disagreement, measure
 from numoe.selftest.trials import Trial
 
 LEVELS = ("instructions", "kernels", "layer")
@@ -43,7 +43,7 @@ def _tensor_core_checks(backend: str, arch: str, formats: Sequence[str]) -> list
     return checks
 
 
-def _check_instruction(instruction: Instruction, backend: str, arch: str) -> Outcome:
+def _check_instruction(instruction: ProbedInstruction, backend: str, arch: str) -> Outcome:
     products = measure(instruction, ptx.runtime.cuda.run if backend == "cuda" else ptx.interpret, _ROUNDS)
     difference = disagreement(products, arch)
     return Outcome("differs", difference, products) if difference else Outcome("passed", "", products)

@@ -13,7 +13,7 @@ from numoe.selftest.scaled_corners import SCALED_CORNERS, scaled_operands
 from ptx.targets import TARGETS
 
 
-class Instruction(NamedTuple):
+class ProbedInstruction(NamedTuple):
     arch: str
     family: str
     a: str
@@ -30,16 +30,16 @@ class Instruction(NamedTuple):
         return f"{self.family} {self.a} x {self.b}" + f", {self.scale} scales" * bool(self.scale)
 
 
-def _wgmma_instructions(arch: str) -> list[Instruction]:
+def _wgmma_instructions(arch: str) -> list[ProbedInstruction]:
     fp8_pairs = ("e4m3", "e4m3"), ("e5m2", "e5m2"), ("e4m3", "e5m2")
     return [
-        *(Instruction(arch, "wgmma", a, b, (64, 8, 32)) for a, b in fp8_pairs),
-        *(Instruction(arch, "wgmma", half, half, (64, 8, 16)) for half in ("bf16", "fp16")),
+        *(ProbedInstruction(arch, "wgmma", a, b, (64, 8, 32)) for a, b in fp8_pairs),
+        *(ProbedInstruction(arch, "wgmma", half, half, (64, 8, 16)) for half in ("bf16", "fp16")),
     ]
 
 
-def _blackwell_instructions(arch: str, family: str, m: int) -> list[Instruction]:
-    instruction = partial(Instruction, arch, family)
+def _blackwell_instructions(arch: str, family: str, m: int) -> list[ProbedInstruction]:
+    instruction = partial(ProbedInstruction, arch, family)
     return [
         *(instruction(half, half, (m, 16, 16)) for half in ("bf16", "fp16")),
         instruction("e4m3", "e4m3", (m, 16, 32)),
@@ -48,7 +48,7 @@ def _blackwell_instructions(arch: str, family: str, m: int) -> list[Instruction]
     ]
 
 
-_BY_MAINLOOP: dict[str, Callable[[str], list[Instruction]]] = {
+_BY_MAINLOOP: dict[str, Callable[[str], list[ProbedInstruction]]] = {
     "wgmma": _wgmma_instructions,
     "tcgen05": partial(_blackwell_instructions, family="tcgen05", m=128),
     "mma_sync": partial(_blackwell_instructions, family="mma", m=64),
@@ -70,7 +70,7 @@ class Products(NamedTuple):
         return Products._make(None if part is None else part[index] for part in self)
 
 
-def measure(instruction: Instruction, run: Callable[..., None], rounds: int = 1) -> Products:
+def measure(instruction: ProbedInstruction, run: Callable[..., None], rounds: int = 1) -> Products:
     """`run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     _, family, a_type, b_type, shape, scale, span = instruction
     if scale is None:

@@ -41,7 +41,9 @@ class Trial(ABC):
     def check(self, backend: str, arch: str) -> Results:
         """The backend's results. Raises AssertionError unless they are the emulator's."""
         results = self.run(backend, arch)
-        for name, expected in _emulated(replace(self, tactic=None) if isinstance(self, Tiled) else self, arch).items():
+        for name, expected in _emulated(
+            replace(self, tactic=None) if isinstance(self, GemmTrial) else self, arch
+        ).items():
             try:
                 assert_same_bits(results[name], expected)
             except AssertionError as difference:
@@ -53,7 +55,7 @@ class Trial(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tiled(Trial):
+class GemmTrial(Trial):
     """A trial whose GEMMs take a tactic."""
 
     format: str | Format
@@ -159,7 +161,7 @@ class Quantize(Trial):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gemm(Tiled):
+class Gemm(GemmTrial):
     groups: tuple[int, ...]  # The rows of each.
     columns: int
     depth: int
@@ -204,7 +206,7 @@ class Scatter(Trial):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WithExperts(Tiled):
+class _WithExperts(GemmTrial):
     tokens: int
     experts: int
     hidden: int

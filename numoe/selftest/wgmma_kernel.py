@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 
-from numoe.selftest.instructions import Instruction, Products
+from numoe.selftest.instructions import ProbedInstruction, Products
 from ptx.device import Kernel, Pointer
 from ptx.gemm.layout import swizzled
 from ptx.instructions import memory, threads, tma, wgmma
@@ -44,7 +44,7 @@ def _kernel(arch: str, a_type: str, b_type: str) -> Kernel:
     return compile_kernel(one_wgmma, threads=threads.WARPGROUP, arch=arch)
 
 
-def multiply(run: Callable[..., None], tried: Instruction, products: Products) -> None:
+def multiply(run: Callable[..., None], tried: ProbedInstruction, products: Products) -> None:
     """Adds each tile's a @ b.T to its d. `run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     kernel, (a, b, _, d) = _kernel(tried.arch, tried.a, tried.b), products[:4]
     run(kernel.ptx, [a, b, d], (len(d), 1, 1), (kernel.threads, 1, 1), (M + N) * SWIZZLE_BYTES)

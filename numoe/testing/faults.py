@@ -12,7 +12,7 @@ import numpy as np
 from emulate.activations import Activation
 from emulate.architectures import DEFAULT_ARCH
 from emulate.formats import Format, resolve_format
-from emulate.formats.quantizers import Encoded, dequantize, quantize
+from emulate.formats.quantizers import QuantizedArray, dequantize, quantize
 from emulate.layer import steps
 from emulate.recipe import resolve_recipe
 from numoe.experts import Experts
@@ -36,7 +36,7 @@ def _round_up(size: Any, multiple: int) -> Any:
     return -(-size // multiple) * multiple
 
 
-def _scales(tensor: Encoded) -> np.ndarray:
+def _scales(tensor: QuantizedArray) -> np.ndarray:
     assert tensor.scales is not None
     return tensor.scales
 
@@ -58,10 +58,10 @@ class _RightKernel:
         """The same kernel, with no memory of earlier calls."""
         return type(self)()
 
-    def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
+    def _gemm(self, a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray) -> np.ndarray:
         return steps.grouped_gemm(a, b, offsets, replace(_RECIPE, activations=a.format))
 
-    def _activate(self, gate: np.ndarray, up: np.ndarray, activation: Activation) -> Encoded:
+    def _activate(self, gate: np.ndarray, up: np.ndarray, activation: Activation) -> QuantizedArray:
         return steps.activate(gate, up, activation, _RECIPE.activations)
 
     def _scatter(
@@ -78,7 +78,7 @@ class _FusedScaleLayout(_RightKernel):
 
     PANEL_ROWS = 128
 
-    def _activate(self, gate: np.ndarray, up: np.ndarray, activation: Activation) -> Encoded:
+    def _activate(self, gate: np.ndarray, up: np.ndarray, activation: Activation) -> QuantizedArray:
         hidden = super()._activate(gate, up, activation)
         rows, blocks = _scales(hidden).shape
         padded = np.pad(_scales(hidden), ((0, -rows % self.PANEL_ROWS), (0, 0)))
@@ -91,14 +91,14 @@ class _TileScaleMismatch(_RightKernel):
 
     TILE_K = 64
 
-    def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
+    def _gemm(self, a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray) -> np.ndarray:
         return super()._gemm(self._scaled_by_tile(a), self._scaled_by_tile(b), offsets)
 
-    def _scaled_by_tile(self, tensor: Encoded) -> Encoded:
+    def _scaled_by_tile(self, tensor: QuantizedArray) -> QuantizedArray:
         assert tensor.format.block is not None
         tiles = np.arange(-(-tensor.data.shape[-1] // self.TILE_K))
         format = replace(tensor.format, block=(tensor.format.block[0], self.TILE_K))
-        return Encoded(tensor.data, _scales(tensor).take(tiles, axis=-1, mode="clip"), format)
+        return QuantizedArray(tensor.data, _scales(tensor).take(tiles, axis=-1, mode="clip"), format)
 
 
 class _StalePadding(_RightKernel):
@@ -131,19 +131,19 @@ class _StalePadding(_RightKernel):
 class _PerTensorRequant(_RightKernel):
     """The GEMM takes one scale for its rows and one for each expert, so both operands are quantised again."""
 
-    def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
+    def _gemm(self, a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray) -> np.ndarray:
         return super()._gemm(self._with_one_scale(a), self._with_one_scale(b), offsets)
 
-    def _with_one_scale(self, tensor: Encoded) -> Encoded:
+    def _with_one_scale(self, tensor: QuantizedArray) -> QuantizedArray:
         rows, columns = tensor.data.shape[-2:]
         whole = quantize(dequantize(tensor), Format(tensor.format.element, block=(max(rows, 1), columns)))
-        return Encoded(whole.data, np.broadcast_to(_scales(whole), _scales(tensor).shape), tensor.format)
+        return QuantizedArray(whole.data, np.broadcast_to(_scales(whole), _scales(tensor).shape), tensor.format)
 
 
 class _UnsupportedScaleMode(_RightKernel):
     """The GEMM takes only powers of two as weight scales, so they are rounded up and the codes left as they are."""
 
-    def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
+    def _gemm(self, a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray) -> np.ndarray:
         fraction, exponent = np.frexp(_scales(b))
         powers = np.where(np.abs(fraction) > 0.5, np.ldexp(np.sign(fraction), exponent), _scales(b))
         return super()._gemm(a, b._replace(scales=powers), offsets)
@@ -154,7 +154,7 @@ class _RaggedGroups(_RightKernel):
 
     ROW_MULTIPLE = 16
 
-    def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
+    def _gemm(self, a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray) -> np.ndarray:
         counts = np.diff(offsets)
         if not counts.all() or (counts % self.ROW_MULTIPLE).any():
             raise RuntimeError("the grouped GEMM failed to launch: invalid value")
@@ -181,7 +181,7 @@ class _CapturedLaunch(_RightKernel):
     def __init__(self, counts: np.ndarray) -> None:
         self._launched_rows = counts // self.TILE_ROWS * self.TILE_ROWS
 
-    def _gemm(self, a: Encoded, b: Encoded, offsets: np.ndarray) -> np.ndarray:
+    def _gemm(self, a: QuantizedArray, b: QuantizedArray, offsets: np.ndarray) -> np.ndarray:
         result = super()._gemm(a, b, offsets)
         for start, stop in zip(offsets[:-1] + self._launched_rows, offsets[1:], strict=True):
             result[start:stop] = 0

@@ -18,7 +18,7 @@ from ptx.instructions.threads import lane_index
 from ptx.language import Floats, Words, device_function, each, int32, select
 
 
-class ReadScales(Protocol):
+class ReadSwappedScales(Protocol):
     def __call__(self, k_block: int, stage: Stage, bytes_left: int) -> SwappedFragment:
         """The product of the two float scales, for each sum."""
 
@@ -28,7 +28,7 @@ class LoadTerms(Protocol):
         """Runs before the mainloop, and may start the loads of global scales and biases. Fragments count along M."""
 
 
-class Finish(Protocol):
+class FinishSwapped(Protocol):
     def __call__(self, sums: SwappedFragment, terms: Any, tile: Tile, operands: Operands, results: Results) -> None:
         """Applies the terms, and calls the epilogue for each sum."""
 
@@ -46,7 +46,7 @@ def promote(sums: SwappedFragment, partial: Floats, scales: SwappedFragment) -> 
     return SwappedFragment(each(fma, partial, scales.values, sums.values))
 
 
-def scale_reader(config: GemmConfig) -> ReadScales:
+def scale_reader(config: GemmConfig) -> ReadSwappedScales:
     tile_rows = config.shape.rows
     row_groups = tuple(range(0, tile_rows, 8))
 
@@ -65,7 +65,7 @@ def scale_reader(config: GemmConfig) -> ReadScales:
     return read
 
 
-def finisher(config: GemmConfig, epilogue: SwappedEpilogue) -> tuple[LoadTerms, Finish]:
+def finisher(config: GemmConfig, epilogue: SwappedEpilogue) -> tuple[LoadTerms, FinishSwapped]:
     permuted = config.permuted
     scales_tokens = config.spec.token_global_scales
     sum_indices = tuple(range(config.shape.rows // 2))

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from emulate.integers import ceil_div
 from ptx.interpreter.errors import Fault, Kind
 from ptx.interpreter.types import UNPREDICTABLE
 
@@ -111,7 +112,7 @@ class LocalMemory:
 
     def __init__(self, threads: int, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.data = np.full((threads, -(-nbytes // 64) * 8), UNPREDICTABLE, np.uint64).view(np.uint8)
+        self.data = np.full((threads, ceil_div(nbytes, 64) * 8), UNPREDICTABLE, np.uint64).view(np.uint8)
 
     def rows(self, addresses: np.ndarray, size: int, threads: np.ndarray) -> np.ndarray:
         check_alignment("local", addresses, size, threads)

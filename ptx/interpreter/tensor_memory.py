@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emulate.integers import ceil_div
 from ptx.interpreter.block import Block, Unit
 from ptx.interpreter.clocks import FENCED
 from ptx.interpreter.errors import Fault, Kind
@@ -51,7 +52,7 @@ class TensorMemory(Unit):
         self.allocations: list[ColumnAllocation] = []
         self.largest_next = COLUMNS
         self.may_allocate = True
-        self.warps = -(-block.threads // WARP)
+        self.warps = ceil_div(block.threads, WARP)
         self.first_agent = {name: self.clocks.agents(name, self.warps) for name in (LOADS, STORES)}
         self.first_fenced = {name: self.clocks.agents(FENCED + name, self.warps) for name in (LOADS, STORES)}
         self.fenced_clocks: dict[int, np.ndarray] = {}  # By warp: what it knew at its last fence::after_thread_sync.

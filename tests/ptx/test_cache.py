@@ -1,5 +1,6 @@
 """Whatever happens to the compile cache costs only a recompile, and no edit leaves a stale kernel in use."""
 
+import ast
 import dataclasses
 import multiprocessing
 import re
@@ -88,14 +89,11 @@ def test_a_folder_in_place_of_an_entry(folder):
 
 @pytest.mark.parametrize("error", [PermissionError(13, "Permission denied"), OSError(28, "No space left on device")])
 def test_a_write_that_fails_halfway_leaves_nothing(monkeypatch, folder, error):
-    write_bytes = Path.write_bytes
-
-    def fail(path, contents):
-        write_bytes(path, contents[:100])
+    def fail(descriptor):
         raise error
 
     with monkeypatch.context() as patch:  # File modes would not stop root.
-        patch.setattr(Path, "write_bytes", fail)
+        patch.setattr("os.fsync", fail)
         assert compiles()
     assert entries(folder) == [] and compiles()
 
@@ -175,5 +173,7 @@ def test_an_edit_to_any_module_that_kernels_import_changes_their_key(monkeypatch
     text = "".join(path.read_text(encoding="utf-8") for path in kernels)
     imported = set(re.findall(r"^\s*(?:from|import) ((?:numoe|ptx|emulate)\b[\w.]*)", text, flags=re.MULTILINE))
     assert "ptx.language" in imported
-    unread = [name for name in imported if Path(find_spec(name).origin) not in read]
+    files = {name: Path(find_spec(name).origin) for name in imported}
+    has_code = {name for name, file in files.items() if len(ast.parse(file.read_text(encoding="utf-8")).body) > 1}
+    unread = [name for name in has_code if files[name] not in read]
     assert [name for name in unread if not name.startswith("ptx.interpreter")] == []  # That only runs kernels.

@@ -39,11 +39,12 @@ def test_pointers_and_tensor_maps_follow_each_runs_addresses(monkeypatch, device
         return tensor_map.address.to_bytes(TENSOR_MAP_BYTES, "little")
 
     def launch(config, function, table, extra):
-        seen.append([ctypes.c_int64.from_address(place).value for place in (ctypes.c_void_p * 2).from_address(table)])
-        return (0,)
+        places = (ctypes.c_void_p * 2).from_address(table.value)
+        seen.append([ctypes.c_int64.from_address(place).value for place in places])
+        return 0
 
     monkeypatch.setattr(device, "encode_tensor_map", encode)
-    monkeypatch.setattr(device.driver, "cuLaunchKernelEx", launch)
+    monkeypatch.setattr(device, "direct", lambda name, pointers: launch)
     arguments = Buffer(0x10, range(8), base=0), TensorMap(0x20, 1, (128, 8), (128,), (128, 8), base=0)
     run = device_of().prepare([Launch(KERNEL, 1, arguments)])
 
@@ -64,11 +65,12 @@ def test_blackwells_tensor_maps_under_128_kib_lose_one_bit(monkeypatch, device_o
     encoded = SimpleNamespace(getPtr=lambda: ctypes.addressof(ones))
 
     def launch(config, function, table, extra):
-        seen.extend(list((ctypes.c_uint64 * 16).from_address(at)) for at in (ctypes.c_void_p * 2).from_address(table))
-        return (0,)
+        places = (ctypes.c_void_p * 2).from_address(table.value)
+        seen.extend(list((ctypes.c_uint64 * 16).from_address(at)) for at in places)
+        return 0
 
     monkeypatch.setattr(device.driver, "cuTensorMapEncodeTiled", lambda *_: (0, encoded))
-    monkeypatch.setattr(device.driver, "cuLaunchKernelEx", launch)
+    monkeypatch.setattr(device, "direct", lambda name, pointers: launch)
     maps = tuple(TensorMap(0, 1, (128, rows), (256,), (128, 8), base=base) for base in (None, 0))
     device_of(arch).prepare([Launch(KERNEL, 1, maps)])([0x1000], 0)
     words = [2**64 - 1] * 16

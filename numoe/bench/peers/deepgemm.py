@@ -6,6 +6,7 @@ from functools import partial
 import deep_gemm
 import torch
 
+from emulate.integers import ceil_div
 from numoe.bench.inputs import Batch, Inputs, ScaledTensor
 from numoe.bench.peers import Pipeline, glue
 
@@ -58,7 +59,7 @@ class _DeepGemmPipeline:
         deep_gemm.set_pdl(self.pdl)
         if self.masked:
             data, out = (rows.view(layout.experts, layout.capacity, -1) for rows in (a.data, out))
-            groups = (layout.counts, -(-layout.live // layout.experts))  # Each expert's rows, and their mean.
+            groups = (layout.counts, ceil_div(layout.live, layout.experts))  # Each expert's rows, and their mean.
             if a.scales is None:
                 deep_gemm.m_grouped_bf16_gemm_nt_masked(data, b.data, out, *groups)
             else:

@@ -9,7 +9,7 @@ from emulate.formats import resolve_format
 from numoe.experts import Experts
 from numoe.fuzzing import bounds, ingredients
 from numoe.fuzzing.blueprint import Blueprint
-from numoe.fuzzing.bounds import Estimate
+from numoe.fuzzing.bounds import BoundedValue
 from numoe.fuzzing.case import Case, as_quantized, check_type, compare, decode
 from numoe.fuzzing.matrices import Fill, Matrix, random_matrix, reach_smallest_scale
 from numoe.fuzzing.symptoms import Arrays, Symptom
@@ -111,7 +111,7 @@ class ExpertsCase(Case):
         used, starts = np.unique(experts, return_index=True)
         groups = list(zip(used, map(slice, starts, [*starts[1:], None]), strict=True))
 
-        def times(left: Estimate, name: str) -> Estimate:
+        def times(left: BoundedValue, name: str) -> BoundedValue:
             parts, stack = [], self.encoded(name, resolve_format(self.format))
             for expert, group in groups:
                 right = stack.matrix(expert)
@@ -120,7 +120,7 @@ class ExpertsCase(Case):
                 )
             return bounds.rounded(bounds.join(parts), precision)
 
-        x = bounds.quantized(Estimate.exactly(self.x[first].astype(np.float64)), precision).rows(tokens)
+        x = bounds.quantized(BoundedValue.exactly(self.x[first].astype(np.float64)), precision).rows(tokens)
         gated = bounds.gated if self.options["activation"] == "silu" else bounds.gated_as_gpt_oss
         activations = bounds.quantized(gated(times(x, "gate"), times(x, "up"), precision), precision)
         rows = np.full(ids.shape, -1)

@@ -8,7 +8,7 @@ import numpy as np
 from emulate.formats import Format, resolve_format
 from numoe.fuzzing import bounds, ingredients
 from numoe.fuzzing.blueprint import Blueprint
-from numoe.fuzzing.bounds import Estimate
+from numoe.fuzzing.bounds import BoundedValue
 from numoe.fuzzing.case import Case, as_quantized, check_type, compare, decode
 from numoe.fuzzing.matrices import Fill, random_matrix, reach_smallest_scale
 from numoe.fuzzing.precision import PRECISIONS
@@ -71,7 +71,7 @@ class GemmCase(Case):
             group = slice(offsets[expert], offsets[expert + 1])
             a, b = rows.rows(group.start, group.stop), stack.matrix(expert)
             error = bounds.scale_error(a, self.precision) + bounds.scale_error(b, self.precision)
-            exact = bounds.product(Estimate.exactly(decode(a)), decode(b), error, self.precision)
+            exact = bounds.product(BoundedValue.exactly(decode(a)), decode(b), error, self.precision)
             c[group], bound[group], _ = bounds.rounded(exact, self.precision)
         return {"c": c, "bound": bound}
 

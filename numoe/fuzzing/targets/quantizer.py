@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from emulate.formats import Format, resolve_format
-from emulate.formats.quantizers import Encoded
+from emulate.formats.quantizers import QuantizedArray
 from emulate.reference.oracle import scale_of_each
 from numoe.fuzzing import ingredients
 from numoe.fuzzing.blueprint import Blueprint
@@ -80,12 +80,12 @@ class QuantizerCase(Case):
             if symptom := check_type(name, part, shape or (), "float" if dtype == np.float32 else dtype.name):
                 return symptom
             parts[name] = part.astype(dtype)
-        result = Encoded(parts["data"], parts.get("scales"), format, parts.get("global_scale"))
+        result = QuantizedArray(parts["data"], parts.get("scales"), format, parts.get("global_scale"))
         if format.has_scales:
             bound = np.where(np.isfinite(bound), np.fmin(bound, self._nearest_code_error(result)), bound)
         return compare("decoded", decode(result), x, bound)
 
-    def _nearest_code_error(self, result: Encoded) -> np.ndarray:
+    def _nearest_code_error(self, result: QuantizedArray) -> np.ndarray:
         """Whatever the scales, each code must be the nearest under them."""
         x, element = self.expected["decoded"], result.format.element_type
         scales = scale_of_each(result)

@@ -6,7 +6,7 @@ and each of its warps takes its own tiles through all of K.
 
 from typing import TypeAlias
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.formats.ggml import FLOAT_TYPES
 from emulate.integers import ceil_div
 from numoe.arrays.tensor import Tensor
@@ -79,7 +79,7 @@ def gate_and_up(
     groups: Groups,
     gate: GemvWeights,
     up: GemvWeights,
-    activation: Resolved,
+    activation: ResolvedActivation,
     out: Tensor,
 ) -> None:
     """The activation of two such products."""
@@ -204,7 +204,9 @@ def _product(target: Target, type_name: str, block: GemvBlock) -> KernelDefiniti
 
 
 @compiled
-def _gate_and_up(target: Target, types: tuple[str, str], activation: Resolved, block: GemvBlock) -> KernelDefinition:
+def _gate_and_up(
+    target: Target, types: tuple[str, str], activation: ResolvedActivation, block: GemvBlock
+) -> KernelDefinition:
     activate = activation_function(activation)
 
     @device_function

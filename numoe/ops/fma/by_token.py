@@ -5,7 +5,7 @@ A block's warps split K by segments and leave their sums in shared memory, where
 
 from typing import NamedTuple
 
-from emulate.activations import Resolved
+from emulate.activations import ResolvedActivation
 from emulate.formats.ggml import FLOAT_TYPES, SEGMENT
 from emulate.integers import ceil_div
 from numoe.arrays.tensor import Tensor
@@ -52,7 +52,13 @@ def _shared_bytes(block: GemvBlock, products: int, columns: int) -> int:
 
 
 def gate_and_up(
-    program: Program, x: Tensor, ids: Indices, gate: GemvWeights, up: GemvWeights, activation: Resolved, hidden: Tensor
+    program: Program,
+    x: Tensor,
+    ids: Indices,
+    gate: GemvWeights,
+    up: GemvWeights,
+    activation: ResolvedActivation,
+    hidden: Tensor,
 ) -> None:
     """`hidden` is float32, with a row for each slot."""
     types = gate.type_name, up.type_name
@@ -120,7 +126,9 @@ def _split_k(stream: WeightStream, block: GemvBlock) -> _SplitK:
 
 
 @compiled
-def _gate_and_up(target: Target, types: tuple[str, str], activation: Resolved, block: GemvBlock) -> KernelDefinition:
+def _gate_and_up(
+    target: Target, types: tuple[str, str], activation: ResolvedActivation, block: GemvBlock
+) -> KernelDefinition:
     stream = weight_stream(target, types)
     locate = stream.locate
     prefetch = stream.prefetch

@@ -17,7 +17,7 @@ from ptx.interpreter.syntax import Name, Register
 from ptx.interpreter.types import WARP
 
 
-class Copies(Unit):
+class ThreadCopies(Unit):
     def __init__(self, block: Block) -> None:
         super().__init__(block)
         self.first_agent = block.clocks.agents(COPIES, block.threads)
@@ -61,7 +61,7 @@ def copy(ins: Instruction) -> Run:
             check_alignment("global", sources[lane : lane + 1], size, lanes.ids[lane:])
             data[lane, : sizes[lane]] = memory.span(int(sources[lane]), int(sizes[lane]), int(lanes.ids[lane]))
         block.shared.store(
-            block.access(target(block, lanes), lanes.ids, first_agent=block.unit(Copies).first_agent), data
+            block.access(target(block, lanes), lanes.ids, first_agent=block.unit(ThreadCopies).first_agent), data
         )
 
     return run
@@ -69,20 +69,20 @@ def copy(ins: Instruction) -> Run:
 
 @instruction("cp.async.commit_group")
 def commit(ins: Instruction) -> Run:
-    return lambda block, lanes: block.unit(Copies).groups.commit(lanes, block.now)
+    return lambda block, lanes: block.unit(ThreadCopies).groups.commit(lanes, block.now)
 
 
 @instruction("cp.async.wait_group")
 def wait_group(ins: Instruction) -> Run:
     pending = ins.immediate(*PENDING_COUNTS)
-    return lambda block, lanes: block.unit(Copies).wait(lanes, pending)
+    return lambda block, lanes: block.unit(ThreadCopies).wait(lanes, pending)
 
 
 @instruction("cp.async.wait_all")
 def wait_all(ins: Instruction) -> Run:
     def run(block: Block, lanes: Lanes) -> None:
-        block.unit(Copies).groups.commit(lanes, block.now)
-        block.unit(Copies).wait(lanes, 0)
+        block.unit(ThreadCopies).groups.commit(lanes, block.now)
+        block.unit(ThreadCopies).wait(lanes, 0)
 
     return run
 
@@ -98,7 +98,9 @@ def arrive_when_copied(ins: Instruction) -> Run:
             barrier.update(arrivals=-lanes.count)
         for warp in teams(lanes.mask, WARP):
             arriving = lanes_of(warp & lanes.mask)
-            clock = clock_of(block.unit(Copies).first_agent + arriving.ids, block.now)
-            block.later(partial(barrier.arrive_singly, arriving.count, clock), arriving.first, queue=(Copies, warp))
+            clock = clock_of(block.unit(ThreadCopies).first_agent + arriving.ids, block.now)
+            block.later(
+                partial(barrier.arrive_singly, arriving.count, clock), arriving.first, queue=(ThreadCopies, warp)
+            )
 
     return for_each_barrier(address, arrive_later)

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from emulate.integers import ceil_div
 from ptx.interpreter import usage
 from ptx.interpreter.block import Read, Run
 from ptx.interpreter.decoder import Instruction, instruction
@@ -121,7 +122,7 @@ def scale_words(memory: TensorMemory, thread: Lanes, address: int, rows: int, na
     column = column_in_lane_0(address, f"the scales of {name}")
     usage.note(memory.block, f"{name} scales at column {column % 4} mod 4")
     bands = ALL_BANDS if rows > BAND else slice(0, None, 2)
-    words = memory.load(memory.pipeline(thread), bands, column, -(-rows // WARP))
+    words = memory.load(memory.pipeline(thread), bands, column, ceil_div(rows, WARP))
     return words.reshape(QUARTERS, -1, words.shape[1]).transpose(0, 2, 1).reshape(QUARTERS, -1)[:, :rows]
 
 

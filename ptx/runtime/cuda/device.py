@@ -14,6 +14,7 @@ from ptx.runtime.cuda.driver import (
     check,
     check_driver_version,
     context,
+    direct,
     encode_tensor_map,
     load_function,
     set_attribute,
@@ -49,8 +50,8 @@ class CudaDevice:
                 _Packed(launch, self.load(launch.kernel), self._encode, early=self._overlaps and index > 0)
                 for index, launch in enumerate(launches)
             ]
-        lock, gpu, launch_kernel = threading.Lock(), self._context, driver.cuLaunchKernelEx
-        calls = [(launch.config, launch.function, launch.table_address, 0) for launch in packed]
+        lock, gpu, launch_kernel = threading.Lock(), self._context, direct("cuLaunchKernelEx", 4)
+        calls = [launch.driver_arguments for launch in packed]
         pointers: defaultdict[int, list[tuple[memoryview, int, int]]] = defaultdict(list)
         maps: defaultdict[int | None, list[tuple[memoryview, TensorMap]]] = defaultdict(list)
         for launch in packed:
@@ -77,15 +78,14 @@ class CudaDevice:
                         launch.config.hStream = stream
                     last_stream = stream
                 for call in calls:
-                    if (status := launch_kernel(*call))[0]:
-                        check(status)
+                    if status := launch_kernel(*call):
+                        check((driver.CUresult(status),))
 
         return run
 
 
 class _Packed:
     def __init__(self, launch: Launch, function: Any, encode: Callable[[TensorMap], bytes], early: bool) -> None:
-        self.function = function
         self.pointers: list[tuple[int, int, int]] = []
         self.maps: list[tuple[int, TensorMap]] = []
         contents, starts = bytearray(), []
@@ -101,7 +101,6 @@ class _Packed:
         self.words = memoryview(contents).cast("q")
         address = ctypes.addressof(ctypes.c_char.from_buffer(contents))
         self._table = (ctypes.c_void_p * len(starts))(*[address + start for start in starts])
-        self.table_address = ctypes.addressof(self._table)
 
         self.config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
@@ -112,3 +111,5 @@ class _Packed:
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
+        addresses = config.getPtr(), int(function), ctypes.addressof(self._table), 0
+        self.driver_arguments = tuple(map(ctypes.c_void_p, addresses))

@@ -1,6 +1,7 @@
 """Calls into the CUDA driver, in the primary context that torch, CuPy and Numba also use."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,13 @@ def check(returned: tuple[Any, ...]) -> Any:
     if returned[0]:
         raise RuntimeError(f"the CUDA driver reports {returned[0].name}")
     return returned[1] if len(returned) > 1 else None
+
+
+@cache
+def direct(name: str, pointers: int) -> Callable[..., int]:
+    """A driver function for the path of every call, without the bindings' conversions. It takes only pointers."""
+    address = check(driver.cuGetProcAddress(name.encode(), 1000 * _OLDEST_CUDA, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * pointers)(int(address))
 
 
 def check_driver_version() -> None:
@@ -56,13 +64,16 @@ class Context:
 
     def __init__(self, ordinal: int) -> None:
         check(driver.cuInit(0))
-        self._handle = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(ordinal))))
+        self._handle = ctypes.c_void_p(int(check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(ordinal))))))
+        self._push = direct("cuCtxPushCurrent", 1)
+        self._pop = direct("cuCtxPopCurrent", 1)
 
     def __enter__(self) -> None:
-        check(driver.cuCtxPushCurrent(self._handle))
+        if status := self._push(self._handle):
+            check((driver.CUresult(status),))
 
     def __exit__(self, *error: object) -> None:
-        driver.cuCtxPopCurrent()
+        self._pop(None)
 
 
 context = cache(Context)

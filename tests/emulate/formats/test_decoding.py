@@ -5,7 +5,7 @@ import pytest
 
 from emulate.formats import Format
 from emulate.formats.decoding import decode_to_bf16
-from emulate.formats.quantizers import Encoded, quantize
+from emulate.formats.quantizers import QuantizedArray, quantize
 from emulate.reference import oracle
 from tests.emulate.support import F32, WEIGHT_FORMATS, assert_bits, nearest_float, normal
 
@@ -23,10 +23,10 @@ def test_a_weight_is_its_exact_value_rounded_once_to_bf16(name, size):
 def test_a_product_just_off_a_tie_is_not_rounded_through_float32():
     scale = F32((1 + 11 * 2.0**-8) / 7)
     assert F32(7) * scale == 1 + 11 * 2.0**-8 > 7 * float(scale)
-    matrix = Encoded(np.int8([[7]]), F32([[scale]]), Format("int4", block=(1, 1)))
+    matrix = QuantizedArray(np.int8([[7]]), F32([[scale]]), Format("int4", block=(1, 1)))
     assert_bits(decode_to_bf16(matrix, 0, 1), F32([[1 + 10 * 2.0**-8]]))
 
 
 def test_a_weight_beyond_bf16_is_infinite():
-    matrix = Encoded(np.int8([[1, -1]]), F32([[3.4e38]]), Format("int4", block=(1, 2)))
+    matrix = QuantizedArray(np.int8([[1, -1]]), F32([[3.4e38]]), Format("int4", block=(1, 2)))
     assert_bits(decode_to_bf16(matrix, 0, 1), F32([[np.inf, -np.inf]]))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from emulate.formats import Format, resolve_format
-from emulate.formats.quantizers import Encoded, dequantize, pack, quantize, unpack
+from emulate.formats.quantizers import QuantizedArray, dequantize, pack, quantize, unpack
 from emulate.recipe import Recipe
 from emulate.reference import oracle
 from tests.emulate.support import F32, assert_bits
@@ -20,7 +20,7 @@ MADE_UP = ["e3m4", "e2m2", "e3m0", "e4m0", "e7m0", "e1m2", "e2m5", "e6m5", "e8m1
 def every_code(format):
     element = format.element_type
     codes = np.arange(1 << element.bits).astype(element.raw_dtype).view(element.dtype)[None]
-    return Encoded(pack(codes) if format.packed else codes, None, format)
+    return QuantizedArray(pack(codes) if format.packed else codes, None, format)
 
 
 def one_to_a_byte(encoded):
@@ -95,7 +95,7 @@ def test_fp32_keeps_every_bit():
 
 def test_e4m3_is_not_read_as_fnuz():
     codes = np.array([[0x80, 0x38]], np.uint8).view(Format("e4m3").dtype)
-    assert_bits(dequantize(Encoded(codes, None, Format("e4m3"))), F32([[-0.0, 1]]))
+    assert_bits(dequantize(QuantizedArray(codes, None, Format("e4m3"))), F32([[-0.0, 1]]))
 
 
 def test_presets():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from emulate.formats import Format, resolve_format
-from emulate.formats.quantizers import SMALLEST_SCALE, Encoded, dequantize, quantize
+from emulate.formats.quantizers import SMALLEST_SCALE, QuantizedArray, dequantize, quantize
 from emulate.reference import oracle
 from emulate.reference.bounds import quantize_bound
 from tests.emulate.support import E4M3, F32, WEIGHT_FORMATS, assert_bits, normal
@@ -67,7 +67,7 @@ def test_an_e8m0_scale_is_rounded_up_before_the_codes_are_made(largest, scale, v
 
 
 def test_e8m0_code_zero_is_not_zero():
-    encoded = Encoded(np.ones((2, 1), E4M3), np.array([[0], [255]], np.uint8), MX)
+    encoded = QuantizedArray(np.ones((2, 1), E4M3), np.array([[0], [255]], np.uint8), MX)
     for values in (dequantize(encoded, np.float64), oracle.dequantize(encoded)):
         assert_bits(values, np.array([[2.0**-127], [np.nan]]))
 

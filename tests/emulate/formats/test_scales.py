@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from emulate.formats import Format, resolve_format
-from emulate.formats.quantizers import Encoded, dequantize, quantize, scale_values, unpack
+from emulate.formats.quantizers import QuantizedArray, dequantize, quantize, scale_values, unpack
 from emulate.reference import oracle
 from emulate.reference.bounds import quantize_bound
 from tests.emulate.formats.test_format import boundaries, gfloat_info
@@ -145,7 +145,10 @@ def test_a_table_rounds_between_its_values(rounding, expected):
 
 
 def test_a_table_of_a_floats_values_is_that_float():
-    values, x = dequantize(Encoded(np.arange(32, dtype=np.uint8)[None], None, Format("e2m2")))[0], normal(0, 8, 256)
+    values, x = (
+        dequantize(QuantizedArray(np.arange(32, dtype=np.uint8)[None], None, Format("e2m2")))[0],
+        normal(0, 8, 256),
+    )
     ours, theirs = (dequantize(quantize(x, Format(element, block=(2, 32)))) for element in (values, "e2m2"))
     np.testing.assert_array_equal(ours, theirs)
 

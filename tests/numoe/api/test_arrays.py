@@ -98,7 +98,7 @@ def test_torch_in_gives_torch_out(backend, format):
     trace = theirs.trace(tensor, backend=backend)
     results = [theirs(tensor, backend=backend), by_stages(theirs, tensor, trace["logits"], backend=backend)]
     for y in [*results, layer(tensor, backend=backend), trace["output"]]:
-        assert (type(y), y.dtype, y.requires_grad) == (torch.Tensor, torch.bfloat16, False)
+        assert (type(y), y.dtype, y.requires_grad) == (torch.Tensor, torch.bfloat16, True)
         assert torch.equal(y, to_torch(layer(x, backend="emulate")))
     assert trace["hidden"].data.dtype == theirs.experts.up.data.dtype == to_torch(layer.experts.up.data).dtype
     assert torch.equal(theirs.experts.up.dequantize(), to_torch(layer.experts.up.dequantize()))

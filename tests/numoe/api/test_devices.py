@@ -72,6 +72,7 @@ def machine(monkeypatch):
         download=lambda array, address, stream: ctypes.memmove(array.ctypes.data, address, array.nbytes),
     )
     monkeypatch.setattr("numoe.arrays.driver.memory", memory)
+    monkeypatch.setattr("numoe.arrays.readers.Readers.add", lambda self, memory: None)  # Nothing is ever queued.
     monkeypatch.setattr("ptx.runtime.cuda.gpus", lambda: machine.gpus)
     monkeypatch.setattr("numoe.engine.devices.cuda_backend", lambda ordinal, arch: machine.gpus[ordinal])
     monkeypatch.setattr("numoe.engine.backends._warned_of", set())

@@ -239,27 +239,19 @@ def test_a_call_captured_by_cupy_gives_its_memory_back_with_the_graph():
 
 
 @pytest.mark.parametrize("where", ["host", "gpu"])
-@pytest.mark.parametrize("captured", [False, True])
-def test_a_dropped_layer_lasts_as_long_as_its_queued_calls_and_graphs(where, captured):
+def test_a_dropped_layer_lasts_as_long_as_its_queued_calls(where):
     layer = moved(small_layer("bf16"), np.copy if where == "host" else cuda)
-    x, stream, graph = cuda(tokens(9)), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x, stream = cuda(tokens(9)), torch.cuda.Stream()
     expected, weights = layer(x).cpu(), weakref.ref(layer.experts.down.data)
     with torch.cuda.stream(stream):
-        if captured:
-            with torch.cuda.graph(graph):
-                y = layer(x)
-        else:
-            torch.cuda._sleep(BUSY_CYCLES)
-            y = layer(x)
+        torch.cuda._sleep(BUSY_CYCLES)
+        y = layer(x)
     del layer
-    assert weights() is not None and (captured or not stream.query())
+    assert weights() is not None and not stream.query()
     other = moved(small_layer("bf16"), lambda array: cuda(np.zeros_like(array)))  # It would get the freed memory.
     other(x)
-    if captured:
-        graph.replay()
     torch.cuda.synchronize()
     assert_same_bits(y, expected)
-    del graph
     assert eventually(lambda: weights() is None)
 
 

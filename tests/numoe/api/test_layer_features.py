@@ -150,8 +150,8 @@ def test_quantised_tokens_must_suit_both_gate_and_up(backend):
 def test_a_fused_bias_is_split_like_the_weights(convert):
     gate_up, bias, down = normal((E, 2 * I, H), 0, "w"), normal((E, 2 * I), 0, "b"), normal((E, H, I), 0, "d")
     experts = numoe.Experts.from_fused(convert(gate_up), convert(down), gate_first=False, gate_up_bias=convert(bias))
-    assert_same_bits(experts.gate_bias, bias[:, I:].astype(F32))
-    assert_same_bits(experts.up_bias, bias[:, :I].astype(F32))
+    assert_same_bits(experts.gate_bias, bias[:, I:])
+    assert_same_bits(experts.up_bias, bias[:, :I])
 
 
 def test_a_routing_function_takes_the_routers_place(backend):

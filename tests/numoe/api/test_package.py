@@ -25,7 +25,8 @@ assert "numpy" not in sys.modules
 from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 synthetic_layer(experts=2, hidden=32, width=32)(synthetic_tokens(1, 32), backend="emulate")
 numoe.load, numoe.testing.assert_same_bits
-print([name for name in ("ptx", "torch", "hypothesis", "huggingface_hub", "numba.cuda") if name in sys.modules])
+heavy = ("ptx.language", "ptx.interpreter", "cuda", "torch", "hypothesis", "huggingface_hub", "numba.cuda")
+print([name for name in heavy if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "[]"
 

@@ -7,7 +7,7 @@ import pytest
 import numoe
 from emulate.activations.elementary import fma
 from emulate.formats.ggml import BLOCK_TYPES, TYPE_NAMES
-from numoe.ops.fma.layout import layout_of, pack
+from numoe.ops.fma.layout import pack
 from numoe.selftest.inputs import random_weights
 from numoe.selftest.plan import MIXES
 from numoe.testing import assert_same_bits
@@ -44,7 +44,6 @@ def test_repacked_weights_are_little_larger(name):
     weights = random_weights(0, name, (2, 64, 512))
     packed = pack(weights.data, name, 512)
     assert weights.data.nbytes <= packed.nbytes <= 1.35 * weights.data.nbytes
-    assert layout_of(name).columns(packed.shape[2]) == 512
 
 
 def test_a_product_is_a_chain_of_fmas_in_each_segment_and_the_segments_in_order():

@@ -260,6 +260,7 @@ def test_the_self_tests_single_instructions(arch, instruction):
 def test_the_first_use_of_a_blackwell_card_warns(arch, count, monkeypatch):
     monkeypatch.setattr("ptx.runtime.cuda.gpus", lambda: [Gpu(ordinal, "card", arch, 148, 0) for ordinal in range(2)])
     monkeypatch.setattr("ptx.runtime.cuda.device.context", lambda ordinal: None)
+    monkeypatch.setattr("ptx.runtime.cuda.device.check_driver_version", lambda: None)
     devices._warn_of_no_silicon.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

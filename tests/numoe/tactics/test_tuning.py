@@ -14,7 +14,7 @@ from numoe.tactics.table import gemm_kernels
 from numoe.testing.synthetic import synthetic_layer, synthetic_tokens
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
-from numoe.engine import forward
+from numoe.engine import tensor_cores
 from numoe.ops.compiled import kernel_source
 from numoe.tactics import choice, tuning
 from ptx.runtime.interpreted_device import InterpretedDevice
@@ -124,7 +124,7 @@ def test_an_entry_is_found_by_the_call_that_it_is_for(monkeypatch):
     def stop_at_the_choice(*arguments):
         raise Chosen(choose(*arguments).name)
 
-    monkeypatch.setattr(forward, "choose", stop_at_the_choice)
+    monkeypatch.setattr(tensor_cores, "choose", stop_at_the_choice)
     x, experts = synthetic_tokens(3, 64), synthetic_layer("bf16", experts=4, hidden=64, width=32).experts
     device, small = InterpretedDevice("sm_90"), Problem.of_experts(gemm_kernels("sm_90", "bf16"), 4, 64, 32, 6)
     for rows in (16, 32):
