@@ -1,4 +1,6 @@
-"""A model's perplexity on a text with its experts in each format, and where the error arises. See docs/study.md.
+"""A model's perplexity on a text with its experts in each format, and where the error arises.
+
+See docs/results/accuracy.md.
 
 python experiments/studies/perplexity.py measure text.txt results.json [--tokens 256] [--only nvfp4 int4_32]
 python experiments/studies/perplexity.py report results.json [--pictures FOLDER]

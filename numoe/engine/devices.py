@@ -26,7 +26,7 @@ def cuda_backend(ordinal: int, arch: str) -> Backend:
 def _warn_of_no_silicon(arch: str) -> None:
     warn_caller(
         f"numoe's kernels for {arch} have not run on silicon, only in its interpreter. "
-        "`numoe selftest --save FILE.npz` checks them on this GPU; please send us the file"
+        "Run `numoe selftest` to check them on this GPU before you rely on their results"
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs PTX on a CPU, and reports what a GPU would get wrong in silence. See docs/interpreter.md."""
+"""Runs PTX on a CPU, and reports what a GPU would get wrong in silence. See docs/reference/interpreter.md."""
 
 from ptx.interpreter.arguments import interpret
 from ptx.interpreter.errors import KernelFault, PTXError

@@ -1,7 +1,6 @@
 """What importing numoe costs, and its seeded data."""
 
 import hashlib
-import re
 import struct
 import subprocess
 import sys
@@ -32,26 +31,11 @@ print([name for name in heavy if name in sys.modules])
 
 
 @pytest.mark.parametrize("package", [numoe, numoe.testing])
-def test_every_public_name_exists_and_is_documented(package):
-    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+def test_every_public_name_exists(package):
     for name in package.__all__:
         assert getattr(package, name) is not None
         assert name in dir(package)
-        assert f"{package.__name__}.{name}" in manual
     assert not hasattr(package, "no_such_name")
-
-
-def test_every_call_on_the_api_page_needs_only_import_numoe():
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"numoe\.(\w+)", page)) <= set(numoe.__all__)
-
-
-def test_the_examples_of_the_api_page_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.DOTALL)
-    on_any_machine = [example for example in examples if "cuda" not in example and "numoe.load" not in example]
-    names = {}
-    exec("\n".join(on_any_machine), names)
-    assert names["y"].shape == names["x"].shape
 
 
 def test_seeded_values_follow_from_shake_128_alone():

@@ -1,8 +1,8 @@
-"""The examples of docs/research.md on a small model, `numoe run --prompt`, and the scripts that the page names."""
+"""`numoe run --prompt` and the studies, on a small model."""
 
 import json
-import re
 import runpy
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +12,9 @@ import pytest
 import numoe
 from numoe.cli import main
 from numoe.testing.bits import digest
+from tests.docs.stand_ins import save_granite
 
 ROOT = Path(__file__).parents[3]
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "research.md").read_text(encoding="utf-8"), re.DOTALL)
 PROMPT = "In the beginning was the Word"
 
 
@@ -34,50 +33,6 @@ def model(tmp_path_factory):
     return folder.as_posix()
 
 
-@pytest.fixture
-def printed(model, capsys):
-    def run(*examples):
-        exec("\n".join(examples).replace(GRANITE, model), {})
-        return capsys.readouterr().out.splitlines()
-
-    return run
-
-
-def percentages(line):
-    return [float(number) for number in re.findall(r"([\d.]+)%", line)]
-
-
-def test_each_of_the_four_experiments_takes_at_most_ten_lines():
-    assert [len(example.splitlines()) <= 10 for example in EXAMPLES[:4]] == [True] * 4
-
-
-def test_int4(printed):
-    _, fp8, mxfp4, int4 = printed(EXAMPLES[0])
-    assert 3 < percentages(fp8)[0] < percentages(int4)[0] < percentages(mxfp4)[0] < 30
-    assert "4.50" in int4 and "sums by float32 FMAs" in int4
-
-
-def test_a_16_bit_accumulator(printed):
-    _, row = printed(EXAMPLES[1])
-    error, weights, _, sums = percentages(row)
-    assert "e5m10" in row and weights < 0.01 and 0.2 < sums == pytest.approx(error, rel=0.2)
-
-
-def test_a_clamped_activation(printed):
-    (loose,), (tight,) = printed(EXAMPLES[2]), printed(EXAMPLES[2].replace("7.0", "0.1"))
-    assert 1 < float(loose.split()[1]) != float(tight.split()[1])
-
-
-def test_fp4_in_the_last_layers(printed):
-    before, after = (float(line.split()[1]) for line in printed(EXAMPLES[3]))
-    assert before != after == pytest.approx(before, rel=0.3)
-
-
-def test_the_other_examples_go_on_from_the_second(printed):
-    rows = printed(EXAMPLES[1], *EXAMPLES[4:])[3:]
-    assert len(rows) == 6 and all(5 < percentages(row)[0] < 100 for row in rows)
-
-
 def test_run_takes_a_prompt(model, capsys):
     assert main(["run", "--json", "--prompt", PROMPT, "--layer", "2", "--format", "nvfp4", model]) == 0
     report, x = json.loads(capsys.readouterr().out), numoe.integrations.layer_inputs(model, PROMPT, layer=2)
@@ -92,6 +47,22 @@ def test_the_study_of_formats(model, tmp_path):
     assert errors["sm_90"]["bf16"] < errors["sm_90"]["nvfp4"] < errors["sm_100"]["nvfp4"] < 0.4
     study["plot"]({1: errors}, "small", tmp_path / "errors.png")
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_study_of_perplexity(monkeypatch, tmp_path, capsys):
+    def study(*words):
+        monkeypatch.setattr(sys, "argv", ["perplexity.py", *map(str, words)])
+        runpy.run_path(str(ROOT / "experiments" / "studies" / "perplexity.py"), run_name="__main__")
+
+    granite = save_granite(tmp_path / "granite")
+    text, results = tmp_path / "text.txt", tmp_path / "results.json"
+    text.write_text("w3 w9 w4 w7 w5")
+    study("measure", text, results, "--model", granite, "--tokens", 4, "--only", "bf16", "int4_32")
+    rows = json.loads(results.read_text())["rows"]
+    assert max(rows["bf16"]["errors"]) < 0.01 < 0.1 < min(rows["int4_32"]["errors"]) < 0.3
+    study("report", results, "--pictures", tmp_path)
+    assert "| int4_32 | 4.50 |" in capsys.readouterr().out and len(list(tmp_path.glob("*.png"))) == 2
 
 
 @pytest.fixture(scope="module")

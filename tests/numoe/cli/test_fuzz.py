@@ -1,7 +1,6 @@
 """`numoe fuzz`."""
 
 import json
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -10,9 +9,8 @@ import pytest
 
 from numoe.cli import main
 from numoe.fuzzing.features import CURES
-from numoe.testing import faults
 
-PAGE = Path(__file__).parents[3] / "docs" / "fuzzing.md"
+PAGE = Path(__file__).parents[3] / "docs" / "reference" / "fuzzer.md"
 SMALL = ["--tokens", "0-20", "--num-experts", "1,2", "--hidden", "32", "--width", "32"]
 RAGGED = ["fuzz", "numoe.testing.faults:ragged_groups", "--no-isolate", "--hidden", "32", "--width", "32"]
 KERNEL = """
@@ -89,20 +87,9 @@ def test_a_mistake_gets_one_line_and_status_2(words, message, capsys):
     assert message in line
 
 
-def test_the_page_has_every_option_feature_and_pitfall(capsys):
-    with pytest.raises(SystemExit):
-        main(["fuzz", "--help"])
-    options = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+def test_the_page_has_every_feature_and_pitfall():
     page = PAGE.read_text(encoding="utf-8")
-    assert [name for name in (*options, *CURES) if f"`{name}" not in page] == []
-
-
-def test_the_examples_of_the_page_run(capsys, monkeypatch):
-    monkeypatch.setattr(faults, "stale_padding", faults.stale_padding.fresh())
-    page, names = PAGE.read_text(encoding="utf-8"), {"__name__": "example"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    names["test_my_kernel"]()
-    assert [line for line in capsys.readouterr().out.splitlines() if line.partition("y[")[0] not in page] == []
+    assert [name for name in CURES if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def test_the_list_and_the_docs_have_every_lesson(capsys):
     assert main(["pitfalls"]) == 0
     listed = re.findall(r"^(\d)  (\w+) +\w", capsys.readouterr().out, re.MULTILINE)
     assert listed == [(str(number), name) for number, name in enumerate(NAMES)]
-    pictures = re.findall(r"\]\((pictures/.+?)\)", (ROOT / "docs" / "pitfalls.md").read_text(encoding="utf-8"))
+    page = (ROOT / "docs" / "guide" / "pitfalls.md").read_text(encoding="utf-8")
+    pictures = re.findall(r"\]\(\.\./(pictures/.+?)\)", page)
     assert pictures == [f"pictures/{number}_{name}.png" for number, name in listed]
     assert all((ROOT / "docs" / picture).is_file() for picture in pictures)
 

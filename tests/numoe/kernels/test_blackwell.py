@@ -56,7 +56,7 @@ def each_tactic_of(*formats):
 
 each_pair = each_tactic_of(*table.presets_with_kernels("sm_100"))
 each_arch = pytest.mark.parametrize("arch", ARCHS)
-# What the kernels use and Triton 3.6.0's PTX does not. docs/blackwell.md gives a second source for each.
+# What the kernels use and Triton 3.6.0's PTX does not. docs/internals/blackwell.md gives second sources.
 BEYOND_TRITON = frozenset(Path(__file__).with_name("beyond_triton.txt").read_text(encoding="utf-8").splitlines())
 
 
@@ -95,7 +95,7 @@ def test_no_form_is_listed_in_vain():
 
 
 def test_the_docs_name_each_form_beyond_triton():
-    text = (Path(numoe.__file__).parents[1] / "docs" / "blackwell.md").read_text(encoding="utf-8")
+    text = (Path(numoe.__file__).parents[1] / "docs" / "internals" / "blackwell.md").read_text(encoding="utf-8")
     assert {form for form in BEYOND_TRITON if f"`{form.partition(': ')[0]}`" not in text} == set()
 
 

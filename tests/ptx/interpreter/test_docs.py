@@ -10,11 +10,11 @@ from ptx.interpreter.decoder import DECODERS
 from ptx.interpreter.errors import Kind
 
 ROOT = Path(__file__).parents[3]
-MANUAL = (ROOT / "docs" / "interpreter.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs" / "reference" / "interpreter.md").read_text(encoding="utf-8")
 
 
 def test_the_manual_lists_each_opcode_and_each_kind_of_report():
-    rows = [line.split("|") for line in MANUAL.partition("## Instructions")[2].partition("## How")[0].splitlines()]
+    rows = [line.split("|") for line in MANUAL.partition("## Instructions")[2].splitlines()]
     assert {opcode for row in rows if len(row) > 2 for opcode in re.findall("`(.*?)`", row[2])} == set(DECODERS)
     assert all(f"| `{kind}` |" in MANUAL for kind in Kind)
 
