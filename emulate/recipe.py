@@ -9,13 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emulate.accumulators import ACCUMULATORS, FLOAT32_FMA, FP8, Accumulator, resolve_accumulator
-from emulate.architectures import ARCHITECTURES, ARCHITECTURES_WITH_RECIPES, Architecture, architecture_named
+from emulate.architectures import (
+    ARCHITECTURES,
+    ARCHITECTURES_WITH_RECIPES,
+    DEFAULT_ARCH,
+    Architecture,
+    architecture_named,
+)
 from emulate.checks import integer, one_of
+from emulate.formats.decoding import can_decode_to_e4m3
+from emulate.formats.elements import element_named
 from emulate.formats.format import Format
 from emulate.formats.ggml import SEGMENT
 from emulate.formats.presets import ACTIVATION_NAMES, resolve_format
 
 _FP8_PROMOTION = 128  # Hopper's FP8 sums keep only 13 bits, so they are promoted even where no scale changes.
+_BF16_CORES = ACCUMULATORS["f16"], ACCUMULATORS["f16_sm80"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,13 +102,14 @@ class GemmArithmetic:
     result_dtype: np.dtype
 
     @property
-    def decodes_to_bf16(self) -> bool:
-        return self.scaling is Scaling.DECODED and self.weight_element == "bf16"
+    def decoded_to(self) -> str | None:
+        """The element that weights are rounded to before they are multiplied, if any."""
+        return self.weight_element if self.scaling is Scaling.DECODED and self.weight_element != "fp32" else None
 
     @property
     def intervals(self) -> tuple[int, ...]:
         """K is cut at each multiple of these, and the parts are promoted. With none, the sum is one chain."""
-        widths = _block_widths(self.activations, self.weights) if self.scaling is Scaling.PROMOTED else ()
+        widths = _promoted_widths(self.scaling, self.activations, self.weights)
         return (*widths, self.promote_every) if self.promote_every else widths
 
 
@@ -109,40 +119,54 @@ def gemm_arithmetic(weights: Format, recipe: Recipe) -> GemmArithmetic:
     activations, accumulator = recipe.activations, recipe.accumulator
     if activations is None or accumulator is None:
         raise ValueError(f"the recipe ({recipe}) is not resolved; resolve_recipe fills in its defaults")
+    decoded_to = _decoded_to(activations, weights, accumulator)
     return GemmArithmetic(
         activations=activations,
         weights=weights,
         activation_element=activations.element_type.name,
-        weight_element=_weight_element(activations, weights),
+        weight_element=decoded_to or weights.element_type.name,
         accumulator=accumulator,
         scaling=_scaling(activations, weights, accumulator),
-        global_scales=bool(activations.global_scale or weights.global_scale),
+        global_scales=bool(activations.global_scale or weights.global_scale or decoded_to == "e4m3"),
         promote_every=recipe.promote_every,
-        result_dtype=weights.result_dtype,
+        result_dtype=element_named("bf16").dtype if decoded_to else weights.result_dtype,
     )
 
 
 def _scaling(activations: Format, weights: Format, accumulator: Accumulator) -> Scaling:
     if accumulator.block_scaled:
         return Scaling.IN_STEP
-    if decodes_to_bf16(activations, weights):
+    if _decoded_to(activations, weights, accumulator):
         return Scaling.DECODED
     if _block_widths(activations, weights):
         return Scaling.PROMOTED
     return Scaling.DECODED if weights.block_type else Scaling.NONE  # Such blocks hold their own scales.
 
 
-def decodes_to_bf16(activations: Format, weights: Format) -> bool:
-    """Microscaling formats need not declare it: they lose nothing, and no tensor core scales them beside bf16."""
-    return activations.element == "bf16" and (weights.decode_to == "bf16" or _microscaled_partner(weights) is not None)
+def _decoded_to(activations: Format, weights: Format, accumulator: Accumulator) -> str | None:
+    """Weights are decoded for a tensor core that cannot take them as they are. Other sums can be promoted instead."""
+    if activations.element == "bf16":
+        whatever_sums = weights.decode_to == "bf16" or _microscaled_partner(weights) is not None
+        narrow = weights.gguf or weights.element_type.bits <= 8
+        return "bf16" if whatever_sums or (narrow and accumulator in _BF16_CORES) else None
+    on_hopper = accumulator == ACCUMULATORS["wgmma_fp8"] and activations == resolve_format("fp8_block", "activation")
+    return "e4m3" if on_hopper and can_decode_to_e4m3(weights) else None
 
 
-def _weight_element(activations: Format, weights: Format) -> str:
-    return "bf16" if decodes_to_bf16(activations, weights) else weights.element_type.name
+def _promoted_widths(scaling: Scaling, activations: Format, weights: Format) -> tuple[int, ...]:
+    """Of the scale blocks that multiply partial sums."""
+    if scaling is Scaling.PROMOTED:
+        return _block_widths(activations, weights)
+    return _block_widths(activations) if scaling is Scaling.DECODED else ()
 
 
 def _block_widths(*formats: Format) -> tuple[int, ...]:
     return tuple(format.block[1] for format in formats if format.block)
+
+
+def is_decoded_by_default(weights: Format) -> bool:
+    """Whether the format suits a recipe that quantises no activations, as it has none of its own on Hopper."""
+    return gemm_arithmetic(weights, resolve_recipe(None, weights, DEFAULT_ARCH)).decoded_to == "bf16"
 
 
 def each_gemm(recipe: Recipe | Recipes) -> Recipes:
@@ -181,8 +205,8 @@ def _resolve(recipe: Recipe, weights: Format, architecture: Architecture) -> Rec
             raise ValueError(reason)
         if interval and interval % accumulator.products:
             raise ValueError(f"promote_every is {interval}; it must be a multiple of the step, {accumulator.products}")
-    elif scaling is Scaling.PROMOTED:
-        narrowest = min(_block_widths(activations, weights))
+    elif widths := _promoted_widths(scaling, activations, weights):
+        narrowest = min(widths)
         if interval and interval > narrowest:
             raise ValueError(
                 f"promote_every is {interval}, but the scale changes every {narrowest} of K; "
@@ -190,7 +214,7 @@ def _resolve(recipe: Recipe, weights: Format, architecture: Architecture) -> Rec
             )
         interval = interval or narrowest
     else:
-        interval = interval or _default_interval(activations, weights)
+        interval = interval or _default_interval(activations, weights, accumulator)
     return Recipe(activations=activations, accumulator=accumulator, promote_every=interval)
 
 
@@ -222,29 +246,34 @@ def _default_activations(weights: Format, architecture: Architecture) -> Format:
 
 
 def _default_accumulator(activations: Format, weights: Format, architecture: Architecture) -> Accumulator:
+    own_core = architecture.tensor_core(activations.element_type.name, activations.element_type.name)
+    if own_core and _decoded_to(activations, weights, own_core):
+        return own_core
     if weights.gguf:
         return FLOAT32_FMA
-    elements = activations.element_type.name, _weight_element(activations, weights)
+    elements = activations.element_type.name, weights.element_type.name
     core = architecture.block_scaled_core(*elements)
     if core and activations.scale == weights.scale and not _scale_refusal(core, activations, weights):
         return core
     return architecture.tensor_core(*elements) or FLOAT32_FMA
 
 
-def _default_interval(activations: Format, weights: Format) -> int | None:
+def _default_interval(activations: Format, weights: Format, accumulator: Accumulator) -> int | None:
     """Where no block scale cuts the sum."""
     if weights.gguf:
-        return SEGMENT
+        return None if _decoded_to(activations, weights, accumulator) else SEGMENT
     scaled = activations.global_scale or weights.global_scale
     return _FP8_PROMOTION if scaled and {activations.element, weights.element} <= FP8 else None
 
 
 def _in_full(recipe: Recipe, weights: Format) -> str:
-    return f"weights {weights}{', decoded to bf16' * gemm_arithmetic(weights, recipe).decodes_to_bf16}; {recipe}"
+    decoded_to = gemm_arithmetic(weights, recipe).decoded_to
+    return f"weights {weights}{f', decoded to {decoded_to}' if decoded_to else ''}; {recipe}"
 
 
 def _in_brief(recipe: Recipe, weights: Format) -> str:
-    decoded = ", weights decoded to it" * gemm_arithmetic(weights, recipe).decodes_to_bf16
+    decoded_to = gemm_arithmetic(weights, recipe).decoded_to
+    decoded = {None: "", "bf16": ", weights decoded to it"}.get(decoded_to, f", weights decoded to {decoded_to}")
     sums = "float32 FMAs" if recipe.accumulator == FLOAT32_FMA else recipe.accumulator
     promotion = f", promoted every {recipe.promote_every}" if recipe.promote_every else ""
     return f"activations {recipe.activations}{decoded}; sums by {sums}{promotion}"

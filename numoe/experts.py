@@ -7,7 +7,7 @@ from typing import Any, Self
 from emulate.activations import Activation, resolve_activation
 from emulate.checks import flag, integer
 from emulate.formats import Format, resolve_formats, stored_forms
-from emulate.recipe import Recipe, decodes_to_bf16
+from emulate.recipe import Recipe, is_decoded_by_default
 from numoe.arrays import checks
 from numoe.arrays.composites import Referable, Replacements
 from numoe.arrays.jobs import entry_point, like_first
@@ -16,6 +16,7 @@ from numoe.arrays.tensor import BFLOAT16, Tensor, half
 from numoe.engine.backends import check_device, check_tactic
 from numoe.engine.call import Call, check_out
 from numoe.engine.planner import Planner, StoredExperts, check_recipe
+from numoe.engine.repeats import is_view_of, key_of
 from numoe.quantized import (
     Quantized,
     as_array,
@@ -231,7 +232,7 @@ class Experts(Referable):
         changed = [new.format for old, new in zip(self.matrices, matrices, strict=True) if new is not old]
         if recipe is None or not changed:
             return recipe
-        carries_over = recipe.activations and all(decodes_to_bf16(recipe.activations, new) for new in changed)
+        carries_over = recipe.activations == Format("bf16") and all(map(is_decoded_by_default, changed))
         return recipe if carries_over else None
 
     @property
@@ -270,6 +271,10 @@ def fused_experts(
     A slot whose id is no expert's adds nothing. The result has x's dtype, or is bfloat16 if x is a `Quantized`.
     """
     checks.check_instance("experts", experts, Experts)
+    inputs, repeats = (x, ids, weights), experts.planner.repeats
+    key = key_of((backend, arch, recipe, tactic), inputs if out is None else (*inputs, out))
+    if (result := repeats.run(key, inputs, out)) is not None:
+        return result
     home, rows, tokens = check_tokens("x", x, experts.token_shape)
     _, ids_tensor = checks.check_array("ids", ids, checks.INTEGERS, (tokens, "k"), home)
     checks.check_slots("ids", ids_tensor.shape)
@@ -291,7 +296,9 @@ def fused_experts(
     output = call.output(shape, dtype, target)
     if not call.in_place:
         ids_tensor, weights_tensor = call.take(ids_tensor), call.take(weights_tensor)
-    plan.backend.fused_experts(call.memory, rows, plan, ids_tensor, weights_tensor, tactic, output)
+    launches = plan.backend.fused_experts(call.memory, rows, plan, ids_tensor, weights_tensor, tactic, output)
+    if call.in_place and all(map(is_view_of, (rows, ids_tensor, weights_tensor), inputs)):
+        repeats.add(key, plan, launches, home, output)
     return call.finish(output, target, out)
 
 

@@ -19,6 +19,7 @@ from numoe.engine.call import Call, check_out
 from numoe.engine.emulated import as_network, as_shared_expert
 from numoe.engine.planner import Planner, StoredRouter
 from numoe.engine.protocol import Plan
+from numoe.engine.repeats import is_view_of, key_of
 from numoe.engine.routing import RoutingFunction, call_routing, check_routing, route_tokens
 from numoe.experts import Experts
 from numoe.quantized import as_array, as_array_in
@@ -144,6 +145,10 @@ class MoELayer(BaseLayer):
         tactic: str | None = None,
     ) -> Any:
         """The layer's output for tokens x [T, H], in x's dtype."""
+        repeats = self.planner.repeats
+        key = key_of((backend, arch, recipe, tactic), (x,) if out is None else (x, out))
+        if (result := repeats.run(key, (x,), out)) is not None:
+            return result
         home, tokens = self.check_tokens(x)
         target = None if out is None else check_out(out, tokens.shape, tokens.dtype, home)
         if tactic is not None:
@@ -154,7 +159,9 @@ class MoELayer(BaseLayer):
         output, rows = call.output(tokens.shape, tokens.dtype, target), call.take_rows(tokens)
         assert plan.router is not None
         if self.routing_function is None:
-            plan.backend.layer(call.memory, rows, plan, tactic, output)
+            launches = plan.backend.layer(call.memory, rows, plan, tactic, output)
+            if call.in_place and is_view_of(rows, x):
+                repeats.add(key, plan, launches, home, output)
         else:
             _, ids, factors = route_tokens(call, rows, plan.router, self.routing_function)
             plan.backend.fused_experts(call.memory, rows, plan, ids, factors, tactic, output)

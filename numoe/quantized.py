@@ -272,7 +272,9 @@ def _check_scales(
     scales: Any, formats: list[Format], shape: tuple[int, ...], beside: Place
 ) -> tuple[Format, StoredArray]:
     """The first of the formats that the scales fit, and the scales."""
-    dtype = formats[0].scale_dtype
+    given = locate("scales", scales)[1].dtype
+    dtype = next((format.scale_dtype for format in formats if format.scale_dtype == given), formats[0].scale_dtype)
+    formats = [format for format in formats if format.scale_dtype == dtype]
     if dtype == FLOAT32:
         factors = checks.check_stored("scales", scales, None, beside).read_as(FLOAT32)
     else:

@@ -35,8 +35,7 @@ class Format:
     packed: whether codes of 1, 2 or 4 bits share bytes, the first column in the lowest bits. By default E2M1's do.
     full_range: whether "intN" is quantised to -2^(N-1) too. By default its range is symmetric.
     zero_point: whether each block has a code that stands for zero. By default blocks of "uintN" do.
-    decode_to: "bf16", for weights that meet bf16 activations on every architecture. Each is then first turned into
-        (code - zero point) * block scale, rounded once to the nearest bf16.
+    decode_to: "bf16", for weights that are to meet bf16 activations by default, on every architecture.
     """
 
     element: Any

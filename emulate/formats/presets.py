@@ -14,11 +14,20 @@ class Preset(NamedTuple):
     weight: Format
     activation: Format = Format("bf16")  # The default suits weights that are decoded to bf16.
     coarser_blocks: tuple[tuple[int, int], ...] = ()  # Others that checkpoints store the weights' scales in.
+    other_scales: tuple[str, ...] = ()  # Other types that checkpoints store them in.
+
+    @property
+    def stored_forms(self) -> list[Format]:
+        coarser = (replace(self.weight, block=block) for block in self.coarser_blocks)
+        return [self.weight, *coarser, *(replace(self.weight, scale=scale) for scale in self.other_scales)]
 
 
 _MXFP8 = Format("e4m3", block=(1, 32), scale="e8m0")
 _MXFP4 = Format("e2m1", block=(1, 32), scale="e8m0")
 _NVFP4 = Format("e2m1", block=(1, 16), scale="e4m3", global_scale="matrix")
+_FP8_CHANNEL = Format("e4m3", global_scale="row")
+_INT4 = Format("int4", block=(1, 128), scale="bf16", packed=True, full_range=True)
+_UINT4 = Format("uint4", block=(1, 128), scale="bf16", packed=True)
 
 PRESETS = {
     "fp8_block": Preset(Format("e4m3", block=(128, 128)), Format("e4m3", block=(1, 128))),
@@ -27,6 +36,11 @@ PRESETS = {
     "mxfp8": Preset(_MXFP8, _MXFP8, coarser_blocks=((1, 128), (128, 128))),
     "mxfp4": Preset(_MXFP4, _MXFP4),
     "nvfp4": Preset(_NVFP4, replace(_NVFP4, global_scale="row")),
+    "fp8_channel": Preset(_FP8_CHANNEL, _FP8_CHANNEL),
+    "int4_g32": Preset(replace(_INT4, block=(1, 32)), other_scales=("fp16",)),
+    "int4_g128": Preset(_INT4, other_scales=("fp16",)),
+    "uint4_g32": Preset(replace(_UINT4, block=(1, 32)), other_scales=("fp16",)),
+    "uint4_g128": Preset(_UINT4, other_scales=("fp16",)),
 }
 FORMAT_NAMES = (*PRESETS, *TYPE_NAMES)
 
@@ -40,9 +54,8 @@ ACTIVATION_NAMES = tuple(name for name, preset in PRESETS.items() if str(preset.
 
 
 def stored_forms(format: Format) -> list[Format]:
-    """The formats that weights said to be in this one may have: MXFP8 also comes with a scale per 128."""
-    coarser = (block for preset in PRESETS.values() if preset.weight == format for block in preset.coarser_blocks)
-    return [format, *(replace(format, block=block) for block in coarser)]
+    """The formats that weights said to be in this one may have. MXFP8 also comes with a scale per 128, for one."""
+    return next((preset.stored_forms for preset in PRESETS.values() if preset.weight == format), [format])
 
 
 def resolve_format(format: str | Format, role: str = "weight") -> Format:

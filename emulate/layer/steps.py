@@ -7,7 +7,7 @@ import numpy as np
 from emulate.activations import Activation, apply_activation, resolve_activation
 from emulate.activations.elementary import fma
 from emulate.formats import Format
-from emulate.formats.decoding import decode_to_bf16
+from emulate.formats.decoding import DECODINGS, row_powers
 from emulate.formats.elements import element_named
 from emulate.formats.quantizers import QuantizedArray, quantize
 from emulate.recipe import GemmArithmetic, Recipe, Scaling, gemm_arithmetic
@@ -60,7 +60,7 @@ def grouped_gemm(
         raise ValueError(f"a is quantised as {a.format.describe()}; it must be {gemm.activations.describe()}")
     a.check_complete()
     b.check_complete()
-    (rows, depth), decoded = a.shape, gemm.decodes_to_bf16
+    (rows, depth), decoded = a.shape, gemm.decoded_to
     cuts = cuts_of(depth, gemm.intervals)
     totals = np.zeros((rows, b.shape[1]), np.float32)
     # Offsets that fall or leave the rows are clamped, so that no row is in two groups.
@@ -75,6 +75,8 @@ def grouped_gemm(
         for expert, group in groups.items():
             a_scale = np.float32(1) if a.global_scale is None else a.global_scale[group, None]
             b_scale = np.float32(1) if b.global_scale is None else b.global_scale[expert]
+            if decoded == "e4m3":
+                b_scale = row_powers(b.matrix(expert))
             totals[group] = fma(totals[group], a_scale * b_scale, -0.0 if bias is None else bias[expert])
     return totals.astype(gemm.result_dtype)
 
@@ -86,7 +88,7 @@ class _Matrix(NamedTuple):
     first: int
     cuts: np.ndarray
     gemm: GemmArithmetic
-    decoded: bool = False
+    decoded_to: str | None = None
 
     @property
     def depth(self) -> int:
@@ -95,8 +97,8 @@ class _Matrix(NamedTuple):
     def rows(self, rows: slice) -> Operand:
         matrix, format = self.matrix, self.matrix.format
         start, stop = self.first + rows.start, self.first + rows.stop
-        if self.decoded:
-            return Operand(decode_to_bf16(matrix, start, stop), element_named("bf16"))
+        if self.decoded_to:
+            return Operand(DECODINGS[self.decoded_to](matrix, start, stop), element_named(self.decoded_to))
         values = matrix.unscaled_rows(start, stop)
         if format.block is None:
             return Operand(values, format.element_type)

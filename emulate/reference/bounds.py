@@ -20,6 +20,7 @@ from emulate.reference import oracle
 
 _FLOAT32_UNIT = 2.0**-24
 _FLOAT32_TINY = 2.0**-149
+_E4M3_UNIT = 2.0**-4
 _BF16_UNIT = 2.0**-8
 _SILU_SLOPE = 1.1  # The largest slope of x * sigmoid(x).
 _SILU_RELATIVE = 2.0**-19  # The polynomial, the reciprocal and two products.
@@ -98,13 +99,19 @@ def gemm_bound(size: np.ndarray, scales: np.ndarray, b: QuantizedArray, recipe: 
     b_global = 1 if b.global_scale is None else np.abs(b.global_scale).max().astype(np.float64)
     # A subnormal operand is aligned as if it were the smallest normal one.
     a_nominal = np.maximum(size, scales * 2.0**a_element.min_exponent)
-    nominal = a_nominal @ np.maximum(b_size, b_scales * 2.0**b_element.min_exponent).T
+    b_nominal = np.maximum(b_size, b_scales * 2.0**b_element.min_exponent)
+    to_e4m3 = 0.0
+    if gemm.decoded_to == "e4m3":  # Each row is divided by a power of two, at most an eighth of its largest scale.
+        b_scales = np.maximum(b_scales.max(axis=1, keepdims=True) / 8, 2.0**-126)
+        b_nominal = np.maximum(b_size * (1 + _E4M3_UNIT) + b_scales * 2.0**-9, b_scales * 2.0**-6)
+        to_e4m3 = size @ (b_size * _E4M3_UNIT * b_element.is_integer + b_scales * 2.0**-9).T
+    nominal = a_nominal @ b_nominal.T
 
     cut = 0 if accumulator.alignment_bits is None else (accumulator.products + 1) * 2.0**-accumulator.alignment_bits
     per_step = cut + 2.0**-accumulator.fraction_bits
     steps = ceil_div(min(gemm.promote_every or depth, depth), accumulator.products) * (3 if accumulator.via_fp16 else 1)
     promotions = sum(depth // interval + 2 for interval in gemm.intervals) + 2 * gemm.global_scales
-    decoding = _BF16_UNIT if gemm.decodes_to_bf16 and not gemm.weights.fits_bf16 else 0
+    decoding = _BF16_UNIT + _FLOAT32_UNIT if gemm.decoded_to == "bf16" and not gemm.weights.fits_bf16 else 0
     relative = (1 + per_step) ** steps * (1 + _FLOAT32_UNIT) ** promotions * (1 + decoding) - 1
 
     lost_in_a_step = cut * 2.0**accumulator.floor + 2.0 ** (accumulator.min_exponent - accumulator.fraction_bits)
@@ -113,11 +120,11 @@ def gemm_bound(size: np.ndarray, scales: np.ndarray, b: QuantizedArray, recipe: 
         a_code = _largest_code(gemm.activations) if gemm.activations.has_scales else size.max(axis=1)[:, None]
         b_code = _largest_code(gemm.weights) if gemm.weights.has_scales else b_size.max(axis=1)
         underflow = underflow + _FLOAT32_TINY * (1 + a_code * b_code)
-    if gemm.decodes_to_bf16:  # So can a decoded weight.
+    if gemm.decoded_to == "bf16":  # So can a decoded weight.
         underflow = underflow + 2.0**-132 * size.max(axis=1)[:, None] * max(b_global, 1)
-    if gemm.decodes_to_bf16 or gemm.scaling is Scaling.IN_STEP:  # Their steps see no global scale.
+    if gemm.decoded_to == "bf16" or gemm.scaling is Scaling.IN_STEP:  # Their steps see no global scale.
         underflow = underflow + lost_in_a_step * (1 + 2**9 * scales.max(axis=1)[:, None]) * (1 + b_global)
-    return relative * nominal + depth * underflow
+    return relative * nominal + to_e4m3 + depth * underflow
 
 
 def _activation_bound(

@@ -1,6 +1,6 @@
 """Users' arrays: which library and device each belongs to, and what it looks like as a `Tensor`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +16,8 @@ _LIBRARIES = {
     ("numba", "DeviceNDArrayBase"): "numoe.arrays.numba_arrays",
     ("numoe", "StoredArray"): "numoe.arrays.stored",
 }
+# For the kinds of array that have a `data_ptr`: all that `locate` and the checks read of one, but for its address.
+SIGNATURES: dict[type, Callable[[Any], Hashable]] = {}
 _locators: dict[type, Callable[[str, Any], Located]] = {}
 
 

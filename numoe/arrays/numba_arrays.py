@@ -25,6 +25,11 @@ class NumbaGpu(DriverGpu):
         super().__init__(context.device.id, stream)
         self._context = context
 
+    def result(self, tensor: Tensor) -> Any:
+        if self.is_capturing():  # The graph would own it, and refuse a second launch.
+            raise ValueError("a captured call on Numba's arrays cannot allocate its result; pass out=")
+        return self.wrap(tensor)
+
     def wrap(self, tensor: Tensor) -> Any:
         pointer = None
         if 0 not in tensor.shape:

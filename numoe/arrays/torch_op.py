@@ -35,19 +35,15 @@ _this_thread = _ThisThread()
 
 
 def is_needed(arguments: Sequence[Any]) -> bool:
-    return _concerns_torch(arguments) and not _this_thread.is_in_op
-
-
-def _concerns_torch(arguments: Sequence[Any]) -> bool:
     if _is_traced() or forward_ad._current_level >= 0:  # Torch has no public way to ask for a forward-mode pass.
-        return True
+        return not _this_thread.is_in_op
     with_gradients = torch.is_grad_enabled()
     for value in arguments:
         if isinstance(value, _Tensor):
             if (with_gradients and value.requires_grad) or (type(value) is not _Tensor and is_wrapper(value)):
-                return True
+                return not _this_thread.is_in_op
         elif with_gradients and isinstance(value, Composite) and any(map(_requires_grad, value.tensors)):
-            return True
+            return not _this_thread.is_in_op
     return False
 
 

@@ -1,6 +1,6 @@
 """Torch tensors. This is the path of every step of a model, so it avoids torch's slower conveniences."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import cache, lru_cache, partial
 from operator import getitem
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from numoe.arrays import SIGNATURES
 from numoe.arrays.host import Host, host_array
 from numoe.arrays.place import Located, Place, Probe
 from numoe.arrays.tensor import Tensor, as_integers, dense_strides
@@ -51,6 +52,13 @@ def locate(name: str, array: torch.Tensor) -> Located:
     if not tensor.address and 0 not in tensor.shape:
         raise ValueError(f"{name} has no memory; its storage has been freed or resized to nothing")
     return place, tensor
+
+
+def _signature(array: torch.Tensor) -> Hashable:
+    return array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg(), array.requires_grad
+
+
+SIGNATURES[torch.Tensor] = _signature
 
 
 def is_wrapper(array: torch.Tensor) -> bool:

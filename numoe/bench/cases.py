@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from emulate.architectures import DEFAULT_ARCH
-from emulate.formats import PRESETS, resolve_format
-from emulate.recipe import resolve_recipe
+from emulate.formats import PRESETS, Format, resolve_format
+from emulate.recipe import Recipe, resolve_recipe
+from numoe.tactics.table import refusal
 
 # Ceilings measured on an H100 80GB HBM3: plain reads, and cuBLAS's dense GEMM (with block scales for FP8).
 BYTES_PER_SECOND = 3.10e12
@@ -21,6 +22,7 @@ GGUF_MIXES = {
     "gguf_bf16": ("gguf_bf16", "gguf_bf16"),
 }
 FORMATS = (*PRESETS, *GGUF_MIXES)
+ACTIVATIONS = ("bf16", "fp8_block")
 ROUTINGS = ("uniform", "skewed")
 
 
@@ -34,6 +36,8 @@ class Shape:
     top_k: int
     hidden: int
     width: int
+    activation: str = "silu"
+    biased: bool = False
 
 
 SHAPES = {
@@ -44,7 +48,9 @@ SHAPES = {
         Shape("qwen3.5", experts=256, global_experts=256, top_k=8, hidden=2048, width=512),  # Qwen3.5-35B-A3B.
         Shape("granite", experts=32, global_experts=32, top_k=8, hidden=1024, width=512),  # Granite 3.1 1B-A400M.
         Shape("mixtral", experts=8, global_experts=8, top_k=2, hidden=4096, width=14336),  # Mixtral 8x7B.
-        Shape("gpt-oss", experts=32, global_experts=32, top_k=4, hidden=2880, width=2880),  # gpt-oss-20b.
+        Shape("gpt-oss", experts=32, global_experts=32, top_k=4, hidden=2880, width=2880),  # gpt-oss-20b's sizes.
+        Shape("gpt-oss-3072", experts=32, global_experts=32, top_k=4, hidden=3072, width=3072),  # As others pad them.
+        Shape("gpt-oss-true", 32, 32, top_k=4, hidden=2880, width=2880, activation="gpt_oss", biased=True),
     )
 }
 STANDARD_SHAPES = ("deepseek", "qwen3")
@@ -60,6 +66,7 @@ class BenchCase:
     format: str = "fp8_block"
     routing: str = "uniform"
     whole_layer: bool = False
+    activations: str | None = None
 
     def __post_init__(self) -> None:
         if self.tokens < 1:
@@ -70,6 +77,22 @@ class BenchCase:
             raise ValueError(f"routing is {self.routing!r}; the benchmark has {', '.join(ROUTINGS)}")
         if self.whole_layer and self.routing != "uniform":
             raise ValueError(f"routing is {self.routing!r}, but the whole layer takes its routing from its router")
+        if self.activations and (reason := refusal(DEFAULT_ARCH, self.weights[0], self.recipe)):
+            raise ValueError(f"activations is {self.activations!r}, but {reason}")
+
+    @property
+    def weights(self) -> list[Format]:
+        return [resolve_format(name) for name in weight_formats(self.format)]
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return Recipe(activations=self.activations) if self.activations else None
+
+    @property
+    def token_format(self) -> str:
+        """What the experts are given. Other formats than these are quantised or widened by the call."""
+        name = self.activations or self.format
+        return name if name in ("fp8_block", "fp8_channel", "fp16") else "bf16"
 
     def __str__(self) -> str:
         return f"{self.shape.name} T={self.tokens}"
@@ -80,12 +103,14 @@ def make_cases(
     tokens: Iterable[int] = STANDARD_TOKENS,
     *,
     format: str = "fp8_block",
+    activations: str | None = None,
     routing: str = "uniform",
     whole_layer: bool = False,
 ) -> list[BenchCase]:
     """Each shape at each token count; by default the 12 standard cases."""
     counts = list(dict.fromkeys(tokens))
-    return [BenchCase(SHAPES[name], n, format, routing, whole_layer) for name in dict.fromkeys(shapes) for n in counts]
+    options = format, routing, whole_layer, activations
+    return [BenchCase(SHAPES[name], count, *options) for name in dict.fromkeys(shapes) for count in counts]
 
 
 def draw_ids(case: BenchCase) -> np.ndarray:
@@ -116,10 +141,10 @@ def weight_formats(format: str) -> tuple[str, str]:
 
 def floor_us(case: BenchCase, ids: np.ndarray) -> float:
     """The larger of an H100's times to move what must move once, and to do the multiplications."""
-    shape, (gate, down) = case.shape, map(resolve_format, weight_formats(case.format))
+    shape, (gate, down) = case.shape, case.weights
     rows = rows_per_expert(ids, shape.experts)
     expert_bits = 2 * gate.stored_bits((shape.width, shape.hidden)) + down.stored_bits((shape.hidden, shape.width))
-    activation_bits = resolve_recipe(None, gate, DEFAULT_ARCH).activations.element_type.bits
+    activation_bits = resolve_recipe(case.recipe, gate, DEFAULT_ARCH).activations.element_type.bits
     token_bits = 16 if case.whole_layer else min(activation_bits, 16)
     tokens_read = np.count_nonzero((ids < shape.experts).any(axis=1))
     bits = np.count_nonzero(rows) * expert_bits + shape.hidden * (tokens_read * token_bits + case.tokens * 16)

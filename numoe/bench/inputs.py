@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -44,7 +44,8 @@ class StackedWeights:
     format: str
     gate_up: ScaledTensor  # [E, 2I, H], the gate first.
     down: ScaledTensor  # [E, H, I]
-    global_scales: tuple[float | None, float | None] = (None, None)
+    others: tuple[dict[str, Any], dict[str, Any]] = ({}, {})  # Of each: any global scale and zero points.
+    options: dict[str, Any] = field(default_factory=dict)  # Any activation and biases.
 
     @property
     def result_dtype(self) -> torch.dtype:
@@ -52,9 +53,9 @@ class StackedWeights:
 
     @cached_property
     def experts(self) -> Any:
-        parts = zip((self.gate_up, self.down), weight_formats(self.format), self.global_scales, strict=True)
-        gate_up, down = (numoe.Quantized(*tensor, format, global_scale=scale) for tensor, format, scale in parts)
-        return numoe.Experts.from_fused(gate_up, down)
+        parts = zip((self.gate_up, self.down), weight_formats(self.format), self.others, strict=True)
+        gate_up, down = (numoe.Quantized(*tensor, format, **others) for tensor, format, others in parts)
+        return numoe.Experts.from_fused(gate_up, down, **self.options)
 
     @cached_property
     def in_bf16(self) -> "StackedWeights":
@@ -79,13 +80,20 @@ class Inputs:
 def make_weights(shape: Shape, format: str = "fp8_block", *, device: str = "cuda") -> StackedWeights:
     """Experts whose outputs are about as large as their inputs. Make them once for all of a shape's cases."""
     generator = torch.Generator(device).manual_seed(0)
+    weights = _matrices(shape, format, generator)
+    sizes = {"gate_up_bias": 2 * shape.width, "down_bias": shape.hidden} if shape.biased else {}
+    biases = {name: torch.randn(shape.experts, n, generator=generator, device=device) / 8 for name, n in sizes.items()}
+    return replace(weights, options={"activation": shape.activation, **biases})
+
+
+def _matrices(shape: Shape, format: str, generator: torch.Generator) -> StackedWeights:
     gate_up_size = shape.experts, 2 * shape.width, shape.hidden
     down_size = shape.experts, shape.hidden, shape.width
     if format not in _CODE_DTYPES:
         first, last = weight_formats(format)
-        gate_up, gate_up_scale = _repeated_rows(gate_up_size, first, shape.hidden**-0.5, generator)
-        down, down_scale = _repeated_rows(down_size, last, shape.width**-0.5, generator)
-        return StackedWeights(format, gate_up, down, (gate_up_scale, down_scale))
+        gate_up, gate_up_others = _repeated_rows(gate_up_size, first, shape.hidden**-0.5, generator)
+        down, down_others = _repeated_rows(down_size, last, shape.width**-0.5, generator)
+        return StackedWeights(format, gate_up, down, (gate_up_others, down_others))
     gate_up = _random(gate_up_size, format, shape.hidden**-0.5, generator)
     if gate_up.scales is not None:  # Blocks start anew in up, so there may be one more.
         blocks = math.ceil(shape.width / BLOCK)
@@ -100,8 +108,11 @@ def make_inputs(case: BenchCase, weights: StackedWeights) -> Inputs:
     if case.whole_layer:
         tokens = normal(case.tokens, shape.hidden).to(weights.result_dtype)
         router = (normal(shape.experts, shape.hidden) * shape.hidden**-0.5).to(weights.result_dtype)
-        return Inputs(case, weights, route_and_quantize(tokens, router, shape.top_k, case.format), tokens, router)
-    x = _random((case.tokens, shape.hidden), case.format if case.format in _CODE_DTYPES else "bf16", 1.0, generator)
+        return Inputs(case, weights, route_and_quantize(tokens, router, shape.top_k, case.token_format), tokens, router)
+    if case.token_format in _CODE_DTYPES:
+        x = _random((case.tokens, shape.hidden), case.token_format, 1.0, generator)
+    else:
+        x = quantize_tokens(normal(case.tokens, shape.hidden), case.token_format)
     ids = torch.from_numpy(draw_ids(case)).to(device)
     return Inputs(case, weights, Batch(x, ids, normal(case.tokens, shape.top_k).softmax(dim=1)))
 
@@ -111,9 +122,15 @@ def numoe_call(inputs: Inputs, *, tactic: str | None = None, backend: str = "cud
     case, experts, (x, ids, weights) = inputs.case, inputs.weights.experts, inputs.batch
     if case.whole_layer:
         layer = numoe.MoELayer(inputs.router, numoe.Routing(top_k=case.shape.top_k), experts)
-        return partial(layer, inputs.tokens, backend=backend, tactic=tactic)
-    tokens = x.data if x.scales is None else numoe.Quantized(*x, case.format, role="activation")
-    return partial(numoe.fused_experts, tokens, experts, ids, weights, backend=backend, tactic=tactic)
+        return partial(layer, inputs.tokens, backend=backend, recipe=case.recipe, tactic=tactic)
+    tokens: Any = x.data
+    if case.token_format == "fp8_channel":
+        tokens = numoe.Quantized(x.data, None, "fp8_channel", role="activation", global_scale=x.scales)
+    elif x.scales is not None:
+        tokens = numoe.Quantized(*x, case.token_format, role="activation")
+    return partial(
+        numoe.fused_experts, tokens, experts, ids, weights, backend=backend, recipe=case.recipe, tactic=tactic
+    )
 
 
 def route_and_quantize(tokens: torch.Tensor, router: torch.Tensor, top_k: int, format: str) -> Batch:
@@ -126,10 +143,10 @@ def route_and_quantize(tokens: torch.Tensor, router: torch.Tensor, top_k: int, f
 
 
 def quantize_tokens(tokens: torch.Tensor, format: str) -> ScaledTensor:
-    if format != "fp8_block":
+    if not format.startswith("fp8"):
         return ScaledTensor(tokens.to(_CODE_DTYPES.get(format, torch.bfloat16)))
     quantized = numoe.quantize(tokens, format, role="activation")
-    return ScaledTensor(quantized.data, quantized.scales)
+    return ScaledTensor(quantized.data, quantized.global_scale if quantized.scales is None else quantized.scales)
 
 
 def to_bf16(operand: ScaledTensor) -> ScaledTensor:
@@ -162,8 +179,8 @@ def _random(size: tuple[int, ...], format: str, deviation: float, generator: tor
 
 def _repeated_rows(
     size: tuple[int, int, int], format: str, deviation: float, generator: torch.Generator
-) -> tuple[ScaledTensor, float | None]:
-    """Normal weights and their global scale. The CPU quantises a few rows, which repeat all through the experts."""
+) -> tuple[ScaledTensor, dict[str, Any]]:
+    """Normal weights and their other parts. The CPU quantises a few rows, which repeat all through the experts."""
     device, (experts, rows, columns) = generator.device, size
     values = torch.randn(_DISTINCT_ROWS, columns, generator=generator, device=device).cpu() * deviation
     quantized = numoe.quantize(values, format, backend="emulate")
@@ -172,7 +189,14 @@ def _repeated_rows(
         chosen = torch.arange(experts * count, device=device) % len(part)
         return part.view(torch.uint8).to(device)[chosen].view(experts, count, -1).view(part.dtype)
 
-    scale_shape = resolve_format(format).scale_shape(size)
-    scales = None if scale_shape is None else repeated(quantized.scales, scale_shape[1])
-    global_scale = None if quantized.global_scale is None else float(quantized.global_scale.mean())
-    return ScaledTensor(repeated(quantized.data, rows), scales), global_scale
+    scale_rows = (resolve_format(format).scale_shape(size) or size)[1]
+    scales, zero_points = (
+        None if part is None else repeated(part, scale_rows) for part in (quantized.scales, quantized.zero_points)
+    )
+    global_scale = quantized.global_scale
+    if global_scale is not None:
+        global_scale = repeated(global_scale[:, None], rows) if global_scale.ndim else float(global_scale)
+    return ScaledTensor(repeated(quantized.data, rows), scales), {
+        "global_scale": global_scale,
+        "zero_points": zero_points,
+    }

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from numoe.bench.cases import BenchCase
-from numoe.bench.results import ERROR_LIMITS, Row, Run, geometric_mean
+from numoe.bench.results import Row, Run, error_limit, geometric_mean
 from numoe.tables import table_lines
 
 _CASE_WIDTH = 17
@@ -20,7 +20,7 @@ def heading(run: Run, case: BenchCase) -> str:
     lines.append("Microseconds per CUDA-graph replay from a cold L2. The floor is an H100's.")
     if run.peers:
         lines.append(
-            f"A peer's time is its best setting's with an output within {ERROR_LIMITS[case.format]:.0%} of numoe's; "
+            f"A peer's time is its best setting's with an output within {error_limit(case):.0%} of numoe's; "
             "its two GEMMs alone are in brackets."
         )
     return "\n".join([*lines, "", _line(["case", "numoe", *run.peers, *_COLUMNS], run.peers)])

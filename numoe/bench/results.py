@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numoe.bench.cases import GGUF_MIXES, BenchCase
+from numoe.bench.cases import BenchCase
 from numoe.outputs import FileKind
 
 JSON_VERSION = 1
@@ -15,7 +15,11 @@ RESULTS = FileKind("a benchmark's results", lambda path: {"gpu", "rows"} <= json
 
 # How far a peer's output may lie from numoe's, as |peer - numoe| / |numoe|. A peer in bf16 does not round its
 # activations to FP8, which alone makes about 3%.
-ERROR_LIMITS = {"fp8_block": 0.05, "bf16": 0.02, "fp16": 0.02} | dict.fromkeys(GGUF_MIXES, 0.02)
+
+
+def error_limit(case: BenchCase) -> float:
+    """How far a peer's output may be from numoe's."""
+    return 0.05 if case.token_format == "fp8_block" else 0.02
 
 
 class KernelRun(NamedTuple):
@@ -84,8 +88,9 @@ class Run:
 
     def title(self, case: BenchCase) -> str:
         """`case` is any of the run's: they differ only in shape and tokens."""
+        tokens = f" on {case.activations} tokens" if case.activations else ""
         scope = "whole layer" if case.whole_layer else f"experts, {case.routing} routing"
-        return f"{self.gpu}: {case.format} {scope}" + (f", tactic {self.tactic}" if self.tactic else "")
+        return f"{self.gpu}: {case.format}{tokens} {scope}" + (f", tactic {self.tactic}" if self.tactic else "")
 
     def as_json(self) -> dict[str, Any]:
         rows = [{**asdict(row), "speedup": row.speedup, "over_floor": row.over_floor} for row in self.rows]

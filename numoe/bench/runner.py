@@ -9,7 +9,7 @@ import torch
 from numoe.bench import graphs, peers
 from numoe.bench.cases import BenchCase, floor_us
 from numoe.bench.inputs import Inputs, make_inputs, make_weights, numoe_call, route_and_quantize
-from numoe.bench.results import ERROR_LIMITS, PeerTiming, Row
+from numoe.bench.results import PeerTiming, Row, error_limit
 
 
 def load_peers(names: Sequence[str], vllm_path: Path | None) -> tuple[dict[str, peers.Peer], dict[str, str]]:
@@ -92,6 +92,8 @@ def _time_numoe(row: Row, inputs: Inputs, tactic: str | None) -> torch.Tensor | 
 
 
 def _try_peer(peer: peers.Peer, inputs: Inputs, ours: torch.Tensor | None) -> list[PeerTiming]:
+    if inputs.case.shape.activation != "silu":  # The stages around the peers' GEMMs have no other, and no biases.
+        return []
     try:
         settings = peer.settings(inputs)
     except Exception as error:
@@ -102,7 +104,7 @@ def _try_peer(peer: peers.Peer, inputs: Inputs, ours: torch.Tensor | None) -> li
 def _try_setting(
     setting: str, build: Callable[[], peers.Pipeline], inputs: Inputs, ours: torch.Tensor | None
 ) -> PeerTiming:
-    timing, limit = PeerTiming(setting), ERROR_LIMITS[inputs.case.format]
+    timing, limit = PeerTiming(setting), error_limit(inputs.case)
     try:
         pipeline = build()
         captured = graphs.capture(peer_call(pipeline, inputs))

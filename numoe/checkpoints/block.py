@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emulate.architectures import DEFAULT_ARCH
 from emulate.formats import Format
 from emulate.formats.quantizers import QuantizedArray
-from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
+from emulate.recipe import Recipe, is_decoded_by_default
 from numoe.checkpoints.declarations import Declarations
 from numoe.checkpoints.dialects import FileMatrix, dialect_of, find_matrix
 from numoe.checkpoints.families import MODEL_PREFIXES, PROJECTIONS, Family
@@ -47,9 +46,9 @@ class FileExperts(NamedTuple):
         return Experts(*matrices, activation=activation, recipe=recipe, **biases)
 
     def _recipe(self, formats: list[Format]) -> Recipe | None:
-        """What the checkpoint declares holds for its own formats, and for others that can be decoded to bf16."""
+        """What the checkpoint declares holds for its own formats, and for others that are decoded by default."""
         declared = {matrix.format for expert in self.matrices for matrix in expert if matrix.needs_bf16_activations}
-        if declared and (declared.intersection(formats) or all(map(_decodes_to_bf16, formats))):
+        if declared and (declared.intersection(formats) or all(map(is_decoded_by_default, formats))):
             return _WEIGHT_ONLY
         return None
 
@@ -142,10 +141,6 @@ class MoEBlock:
 
     def _matrix(self, name: str, shape: tuple[int, ...], **options: bool) -> FileMatrix:
         return find_matrix(self._checkpoint, self._declarations, self._prefix + name, shape, **options)
-
-
-def _decodes_to_bf16(format: Format) -> bool:
-    return gemm_arithmetic(format, resolve_recipe(_WEIGHT_ONLY, format, DEFAULT_ARCH)).decodes_to_bf16
 
 
 def _halves(fused: QuantizedArray, interleaved: bool) -> list[QuantizedArray]:

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from numoe.bench import cases, peers, report
-from numoe.bench.results import ERROR_LIMITS, RESULTS, Row, Run, save_results
+from numoe.bench.results import RESULTS, Row, Run, save_results
 from numoe.bench.timing import require_torch_gpu
 from numoe.cli.options import path_option, refuse_other_options
 from numoe.cli.preconditions import check_output
@@ -17,11 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", nargs="+", action="extend", choices=cases.SHAPES, help="default: deepseek qwen3")
     add("--tokens", nargs="+", action="extend", type=int, metavar="T", help="default: six, 1 to 16384")
     add("--format", choices=cases.FORMATS, default="fp8_block", help="default: %(default)s")
+    add("--activations", choices=cases.ACTIVATIONS, help="for weights that are decoded; default: the format's own")
     add("--routing", choices=cases.ROUTINGS, default="uniform", help="how ids are drawn; default: %(default)s")
     add("--whole-layer", action="store_true", help="start from 16-bit tokens, and include the router")
     add("--tactic", help="force this tactic")
-    every_peer = peers.NAMES + peers.GGUF_NAMES
-    add("--peers", nargs="+", action="extend", choices=(*every_peer, "none"), help="default: all that load")
+    add("--peers", nargs="+", action="extend", choices=(*peers.NAMES, "none"), help="default: all that load")
     add(
         "--vllm", type=path_option, metavar="PATH", help="vLLM's fused_moe.py, which is run; default: the installed one"
     )
@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.shape or cases.STANDARD_SHAPES,
         arguments.tokens or cases.STANDARD_TOKENS,
         format=arguments.format,
+        activations=arguments.activations,
         routing=arguments.routing,
         whole_layer=arguments.whole_layer,
     )
@@ -67,8 +68,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
 
 
 def _chosen_peers(arguments: argparse.Namespace) -> list[str]:
-    suited: tuple[str, ...] = peers.GGUF_NAMES if arguments.format in cases.GGUF_MIXES else peers.NAMES
-    if arguments.format not in ERROR_LIMITS:  # No peer takes such weights.
+    suited = peers.BY_FORMAT.get(arguments.format, ())
+    if (arguments.format, arguments.activations) == ("fp8_block", "bf16"):  # These peers need FP8 tokens.
         suited = ()
     if arguments.peers is None:
         return list(suited)
@@ -89,7 +90,7 @@ def _measure(chosen: list[cases.BenchCase], arguments: argparse.Namespace) -> Ru
     versions = {"torch": str(torch.__version__)} | {name: peer.version for name, peer in loaded.items()}
     result = Run(torch.cuda.get_device_name(), versions, arguments.tactic, list(loaded), absent)
     crashes = {}
-    if loaded.keys() - {"torch", *peers.GGUF_NAMES}:  # These have nothing of their own to compile.
+    if loaded.keys() - peers.WITHOUT_COMPILING:
         print("Compiling the peers' kernels...", file=sys.stderr)
         crashes = rehearsal.rehearse(chosen, result.peers, arguments.vllm)
     print(report.heading(result, chosen[0]))

@@ -56,10 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
         "card": hardware.card,
         "multiprocessors": hardware.multiprocessors,
         "shared_bytes": target_named(kernels.arch).shared_bytes,
-        "constants": "fitted" if kernels.preset in hardware.fitted_formats else "estimated",
+        "constants": "fitted" if kernels.name in hardware.fitted_formats else "estimated",
         "layer": describe(shape),
         "tokens": arguments.tokens,
-        "format": kernels.preset,
+        "format": kernels.name,
         "activations": str(kernels.recipe.activations),
         "choice": model.fastest(hardware, problem, *kernels.tactics.values()).name,
         "tactics": [

@@ -30,7 +30,6 @@ from numoe.tactics import table
 from ptx.device import Device
 
 _REMEMBERED_CALLS = 512  # Kinds of call for each plan, and for routing; a new kind costs about a millisecond.
-_ACTIVATION_BLOCKS_PER_SM = 64
 _FLOATS = Format("fp32")
 _TOKEN_DTYPES: tuple[np.dtype, ...] = BFLOAT16, FLOAT16, FLOAT32
 
@@ -117,7 +116,7 @@ class KernelBackend:
     ) -> Encoded:
         out = empty_encoded(memory, gate.shape, format)
         groups = whole_groups(1, gate.shape[0])
-        self._run(memory, activate, gate, up, activation, groups, out, _ACTIVATION_BLOCKS_PER_SM)
+        self._run(memory, activate, gate, up, activation, groups, out)
         return out
 
     def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:
@@ -132,16 +131,16 @@ class KernelBackend:
         weights: Tensor,
         tactic: str | None,
         out: Tensor,
-    ) -> None:
+    ) -> Prepared:
         inputs: tuple[Tensor, ...]
         if isinstance(x, Tensor):
             inputs = x, out, ids, weights
         else:
             inputs = x.data, out, ids, weights, *filter(None, (x.scales, x.global_scale))
-        self._replay(memory, _write_experts, plan, tactic, inputs)
+        return self._replay(memory, _write_experts, plan, tactic, inputs)
 
-    def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> None:
-        self._replay(memory, _write_layer, plan, tactic, (x, out))
+    def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> Prepared:
+        return self._replay(memory, _write_layer, plan, tactic, (x, out))
 
     def warmup(self, plan: Plan, max_tokens: int) -> None:
         """Given a tactic, kernels differ only for few and many tokens, and by their type."""
@@ -158,12 +157,13 @@ class KernelBackend:
 
     def _replay(
         self, memory: Memory, write: Callable[..., None], plan: Plan, tactic: str | None, inputs: Sequence[Tensor]
-    ) -> None:
+    ) -> Prepared:
         """The first two inputs are x and out. Their strides were checked when the launches were written."""
         prepared = self._prepared(plan.launches, write, plan, tactic, inputs)
         check_address("x", inputs[0])
         check_address("out", inputs[1])
         prepared.run(memory, inputs)
+        return prepared
 
     def _prepared(
         self,

@@ -18,6 +18,7 @@ from numoe.arrays.tensor import Encoded, Tensor
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import memory_of
 from numoe.engine.protocol import Backend, ExpertWeights, Plan, Router, Shared
+from numoe.engine.repeats import Repeats
 from numoe.tactics.table import sums_by_fma
 
 
@@ -89,6 +90,7 @@ class Planner:
         self._by_choice: dict[tuple[Backend, Recipes], Plan] = {}
         self._by_options: dict[tuple[object, ...], Plan] = {}
         self.readers = Readers((routed, router, shared, shared_gate))
+        self.repeats = Repeats(self.readers)
 
     def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
         """For the weights as they are now. `device` is the GPU that the tokens are on, if any."""

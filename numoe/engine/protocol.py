@@ -1,5 +1,6 @@
 """What every backend offers. Arguments are checked before they get here, and live where the backend computes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +54,11 @@ class Plan:
     router: Router | None
     watch: Watch | None  # None if its copies are good for one call only.
     launches: dict[Any, Any] = field(default_factory=dict)  # What the backend has prepared for this plan's calls.
+
+
+class Launches(Protocol):
+    def run_at(self, memory: Memory, addresses: Sequence[int]) -> None:
+        """Repeats a call, with the addresses of x, out and any ids and weights."""
 
 
 class Backend(Protocol):
@@ -112,9 +118,10 @@ class Backend(Protocol):
         weights: Tensor,
         tactic: str | None,
         out: Tensor,
-    ) -> None: ...
+    ) -> Launches | None:
+        """Returns what it launched, if it launches kernels. So does `layer`."""
 
-    def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> None: ...
+    def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> Launches | None: ...
 
     def warmup(self, plan: Plan, max_tokens: int) -> None:
         """Compiles and loads every kernel that a call with up to `max_tokens` tokens of any dtype may launch."""

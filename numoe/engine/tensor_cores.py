@@ -8,6 +8,7 @@ from numoe.arrays.tensor import FLOAT32, Encoded, Tensor, narrow
 from numoe.engine.family import Inputs, KernelFamily, SlotRows
 from numoe.engine.layouts import AS_STORED, WeightLayout
 from numoe.engine.layouts.scale_atoms import ScaleAtoms, pack_tokens
+from numoe.engine.layouts.strips import Strips
 from numoe.engine.protocol import ExpertWeights
 from numoe.ops.activate import activate
 from numoe.ops.arguments import check_rows
@@ -25,7 +26,6 @@ from ptx.gemm.arguments import Groups
 from ptx.gemm.config import GemmConfig
 
 _WIDTH_TO_GATHER_FIRST = 8192  # So many column tiles read each row that TMA saves more than a copy costs.
-_ACTIVATION_BLOCKS_PER_SM = 2  # So few leave room for the next GEMM to start fetching its weights.
 
 
 class TensorCoreKernels(KernelFamily):
@@ -34,6 +34,8 @@ class TensorCoreKernels(KernelFamily):
     @staticmethod
     def layout(device: Device, weights: Format, recipe: Recipe) -> WeightLayout:
         config = gemm_kernels(device.arch, weights, recipe).tactics["wide"].config
+        if config.spec.packing is not None:
+            return Strips(config.spec.packing)
         if config.spec.block_scaled:
             return ScaleAtoms(device, config.atom_rows, config.spec.padded)
         return AS_STORED
@@ -64,18 +66,20 @@ class TensorCoreKernels(KernelFamily):
         out: Tensor,
     ) -> None:
         weights = matrix.weights
-        check_rows("b", weights.data)
         count, columns, depth = weights.shape
         kernels = gemm_kernels(program.device.arch, weights.format, recipe)
+        if not kernels.spec.decoded:
+            check_rows("b", weights.data)
         problem = Problem(kernels, count, ((columns, depth, False),), groups.rows, fits_wide_tiles(weights.data))
         config = choose(program.device, problem, tactic, kernel_source()).config
         gemm(program, config, TokenRows(x), [matrix], groups, out)
 
     def choose_tactics(self, tokens: int, top_k: int, forced: str | None) -> bool:
-        for name in ("gate", "up", "down"):
-            check_rows(name, getattr(self.experts, name).data)
         device = self.program.device
         problems = _problems(device.arch, self.experts, self.recipes, tokens, top_k)
+        for name, problem in zip(("gate", "up", "down"), problems, strict=True):
+            if not problem.kernels.spec.decoded:
+                check_rows(name, getattr(self.experts, name).data)
         tactics = [choose(device, problem, forced, kernel_source()) for problem in problems]
         self._gate_config, self._up_config, self._down_config = (tactic.config for tactic in tactics)
         return tactics[0].sorts
@@ -96,7 +100,7 @@ class TensorCoreKernels(KernelFamily):
             x = self._gathered_if_wide(x)
             gemm_swiglu(self.program, config, x, [self.gate, self.up], _with_counter(rows), experts.activation, hidden)
             return hidden
-        activate(self.program, gate, up, experts.activation, rows.groups, hidden, _ACTIVATION_BLOCKS_PER_SM)
+        activate(self.program, gate, up, experts.activation, rows.groups, hidden)
         return hidden
 
     def outputs(self, hidden: Encoded, rows: SlotRows) -> Tensor:

@@ -2,22 +2,41 @@
 
 from emulate.activations import ResolvedActivation
 from emulate.formats import Format
+from emulate.integers import ceil_div
 from numoe.arrays.tensor import FLOAT32, Encoded, Tensor
 from numoe.ops.arguments import DenseRows, StridedMatrix, check_rows, dense_rows, strided_matrix
+from numoe.ops.block_scales import block_writer, global_scale_chooser
 from numoe.ops.compiled import KernelDefinition, compiled
 from numoe.ops.formulas import activation_function
-from numoe.ops.fragments import FloatRun, run_of
+from numoe.ops.fragments import RUN, FloatRun, quads_of_run, run_of
 from numoe.ops.grids import SPAN, SPANS, THREADS, count_blocks_by_value, count_pieces, place_of_run, place_of_value
 from numoe.ops.program import Program, pointer
-from numoe.ops.row_writers import REDUCTION_BYTES, globally_scaled_writer, run_writer
-from numoe.ops.values import read_run, read_value, write_value
+from numoe.ops.row_writers import REDUCTION_BYTES, largest_in_warps, run_writer
+from numoe.ops.values import largest_magnitude, read_two_runs, read_value, write_value
 from ptx.device import Pointer
 from ptx.gemm.arguments import Groups
 from ptx.gemm.scheduler import filled_rows, has_expert
-from ptx.instructions.arithmetic import quotient
-from ptx.instructions.threads import block_count, block_index, let_next_kernel_start, wait_for_previous_kernel
-from ptx.language import device_function, each, float32, int32, select
+from ptx.instructions.arithmetic import maximum, quotient
+from ptx.instructions.memory import load_shared_4_floats, store_float_if, store_shared_4_floats
+from ptx.instructions.threads import (
+    WARP,
+    block_count,
+    block_index,
+    let_next_kernel_start,
+    sync_block,
+    thread_index,
+    wait_for_previous_kernel,
+)
+from ptx.language import device_function, each, flatten, float32, int32, select, shared_memory
 from ptx.targets import Target
+
+# For each multiprocessor. Few blocks leave room for the next GEMM to start fetching its weights.
+_FEW_BLOCKS = 2
+_FEW_PIECES = 8
+_MANY_BLOCKS = 16
+_WARPS = THREADS // WARP
+_TURN_BYTES = 4 * RUN * THREADS
+_KEPT_TURNS = 8  # Any more are computed twice.
 
 
 def activate(
@@ -27,23 +46,34 @@ def activate(
     activation: ResolvedActivation,
     groups: Groups,
     out: Encoded,
-    blocks_per_sm: int,
 ) -> None:
-    """Rows that are in no group may be left out. A small `blocks_per_sm` leaves room for the next kernel to start."""
+    """Rows that are in no group may be left out."""
     rows, columns = out.shape
     arch = program.device.arch
     if out.data.dtype == FLOAT32:
-        arguments = strided_matrix(gate), strided_matrix(up), columns, strided_matrix(out.data)
-        return program.launch(_activate_floats(arch, activation), count_blocks_by_value(rows, columns), *arguments)
+        strided = strided_matrix(gate), strided_matrix(up), columns, strided_matrix(out.data)
+        return program.launch(_activate_floats(arch, activation), count_blocks_by_value(rows, columns), *strided)
     check_rows("gate", gate)
     check_rows("up", up)
     places = dense_rows(gate), dense_rows(up), dense_rows(out)
+    multiprocessors = program.device.multiprocessors
+    pieces = count_pieces(rows, columns)
+    most_blocks = multiprocessors * (_FEW_BLOCKS if pieces <= _FEW_PIECES * multiprocessors else _MANY_BLOCKS)
     if out.global_scale is None:
-        blocks = min(count_pieces(rows, columns), blocks_per_sm * program.device.multiprocessors)
+        blocks = min(pieces, most_blocks)
         program.launch(_activate_runs(arch, out.format, activation), blocks, *places, groups, columns)
     else:
         kernel = _activate_globally(arch, out.format, activation)
-        program.launch(kernel, rows, *places, pointer(out.global_scale), groups, columns, shared_bytes=REDUCTION_BYTES)
+        warps = _warps_to_a_row(columns) if rows > _FEW_BLOCKS * multiprocessors else _WARPS
+        kept_bytes = _TURN_BYTES * min(ceil_div(columns, warps * WARP * RUN), _KEPT_TURNS)
+        blocks = min(ceil_div(rows * warps, _WARPS), most_blocks)
+        arguments = *places, pointer(out.global_scale), groups, columns, warps
+        program.launch(kernel, blocks, *arguments, shared_bytes=REDUCTION_BYTES + kept_bytes)
+
+
+def _warps_to_a_row(columns: int) -> int:
+    """The fewest that take it in three turns."""
+    return min(1 << (ceil_div(columns, 3 * WARP * RUN) - 1).bit_length(), _WARPS)
 
 
 @compiled
@@ -64,8 +94,7 @@ def _activate_runs(target: Target, format: Format, activation: ResolvedActivatio
                 wait_for_previous_kernel()
             gates = ups = run_of(float32(0))
             if live:
-                gates = read_run(gate, row, column)
-                ups = read_run(up, row, column)
+                gates, ups = read_two_runs(gate, up, row, column)
             write(each(select, live, each(function, gates, ups), 0.0), out, row, column, live)
         wait_for_previous_kernel()
 
@@ -75,22 +104,54 @@ def _activate_runs(target: Target, format: Format, activation: ResolvedActivatio
 @compiled
 def _activate_globally(target: Target, format: Format, activation: ResolvedActivation) -> KernelDefinition:
     function = activation_function(activation)
+    write_block = block_writer(format, target.name)
+    choose_scale = global_scale_chooser(format)
 
     @device_function
-    def read(source: tuple[DenseRows, DenseRows], row: int, column: int) -> FloatRun:
-        gate, up = source
-        return each(function, read_run(gate, block_index(), column), read_run(up, block_index(), column))
+    def activated(gate: DenseRows, up: DenseRows, row: int, column: int, live: bool) -> FloatRun:
+        gates = ups = run_of(float32(0))
+        if live:
+            gates, ups = read_two_runs(gate, up, row, column)
+        return each(select, live, each(function, gates, ups), 0.0)
 
-    write = globally_scaled_writer(format, target.name, read)
+    @device_function
+    def kept_at(turn: int) -> tuple[int, int]:
+        address = shared_memory() + REDUCTION_BYTES + _TURN_BYTES * turn + 16 * thread_index()
+        return int32(address), int32(address + _TURN_BYTES // 2)
 
     def swiglu(
-        gate: DenseRows, up: DenseRows, out: DenseRows, global_scales: Pointer, groups: Groups, columns: int
+        gate: DenseRows, up: DenseRows, out: DenseRows, global_scales: Pointer, groups: Groups, columns: int, warps: int
     ) -> None:
-        """Block b takes row b."""
+        """So many warps share a row. They keep its values in shared memory until they know its scale."""
         let_next_kernel_start()
         wait_for_previous_kernel()
-        if block_index() < filled_rows(groups) and has_expert(groups, block_index()):
-            write((gate, up), out, global_scales, int32(1), columns)
+        rows = filled_rows(groups)
+        rows_at_once = quotient(_WARPS, warps)
+        turn_columns = int32(warps * WARP * RUN)
+        turns = quotient(columns + turn_columns - 1, turn_columns)
+        first_column = int32(RUN * (thread_index() & warps * WARP - 1))
+        for first_row in range(block_index() * rows_at_once, rows, block_count() * rows_at_once):
+            row = int32(first_row + quotient(thread_index(), warps * WARP))
+            end = columns if row < rows and has_expert(groups, row) else int32(0)
+            largest = float32(0)
+            for turn in range(turns):
+                column = int32(first_column + turn * turn_columns)
+                run = activated(gate, up, row, column, column < end)
+                largest = maximum(largest, largest_magnitude(run))
+                if turn < _KEPT_TURNS:
+                    each(store_shared_4_floats, kept_at(turn), quads_of_run(run))
+            scale = choose_scale(largest_in_warps(largest, warps))
+            store_float_if(global_scales + 4 * row, scale, (first_column == 0) & (end > 0))
+            codes = out.address + row * out.stride
+            scales = out.scales.address + row * out.scales.row_stride
+            for turn in range(turns):
+                column = int32(first_column + turn * turn_columns)
+                if turn < _KEPT_TURNS:
+                    run = flatten(each(load_shared_4_floats, kept_at(turn)))
+                else:
+                    run = activated(gate, up, row, column, column < end)
+                write_block(run, codes, scales, column, column < end, scale)
+            sync_block()
 
     return KernelDefinition(swiglu, THREADS)
 

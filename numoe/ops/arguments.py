@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from numoe.arrays.tensor import Encoded, Tensor
 from numoe.ops.program import pointer
 from ptx.device import Pointer, Stride
 from ptx.gemm.arguments import Groups, Indices, PerRow, Scales
 
 # A tensor's type is an argument, so that another dtype needs no compiling.
-FLOAT32_KIND, BFLOAT16_KIND, FLOAT16_KIND, E4M3_KIND, BYTE_SCALED_KIND = range(5)
+FLOAT32_KIND, BFLOAT16_KIND, FLOAT16_KIND, E4M3_KIND, OTHER_CODES_KIND = range(5)
 _KINDS = {"float32": FLOAT32_KIND, "bfloat16": BFLOAT16_KIND, "float16": FLOAT16_KIND, "float8_e4m3fn": E4M3_KIND}
 _ALIGNMENT = 16
 _LONGEST_STRIDE = 2**31 - 16
@@ -61,6 +63,13 @@ def settled_strides(tensor: Tensor) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def packed_bytes(data: Tensor) -> Tensor:
+    """All the bytes of a packed matrix, whose tensor has the shape and the type of the stored one."""
+    expert_stride, row_stride, _ = data.strides
+    shape = *data.shape[:2], row_stride
+    return data._replace(shape=shape, strides=(expert_stride, row_stride, 1), dtype=np.dtype(np.uint8))
+
+
 def scales_of(scales: Tensor | None) -> Scales:
     expert_stride, row_stride, block_stride = (0, 0, 0) if scales is None else (0, *scales.strides)[-3:]
     return Scales(pointer(scales), expert_stride, row_stride, block_stride)
@@ -76,7 +85,8 @@ def dense_rows(rows: Tensor | Encoded | None) -> DenseRows:
     if rows is None:
         return DenseRows(0, 0, 0, scales_of(None))
     data, scales = (rows.data, rows.scales) if isinstance(rows, Encoded) else (rows, None)
-    kind = BYTE_SCALED_KIND if scales is not None and scales.dtype.itemsize == 1 else _KINDS[data.dtype.name]
+    is_coded = isinstance(rows, Encoded) and rows.format.has_scales and rows.format.scale != "float32"
+    kind = OTHER_CODES_KIND if is_coded else _KINDS[data.dtype.name]
     return DenseRows(pointer(data), settled_strides(data)[-2], kind, scales_of(scales))
 
 

@@ -1,4 +1,4 @@
-"""Quantising runs to the formats whose scales are bytes: MXFP8, MXFP4 and NVFP4."""
+"""Quantising runs to the formats whose scales are bytes, such as MXFP4, or that have only a global scale."""
 
 import numpy as np
 
@@ -24,8 +24,7 @@ def has_byte_scales(format: Format) -> bool:
 
 def global_scale_chooser(format: Format) -> Operation:
     """`scale = choose(largest magnitude)`"""
-    assert format.scale_type is not None
-    reach = float(format.element_type.largest * format.scale_type.largest)
+    reach = float(format.element_type.largest * (format.scale_type.largest if format.scale_type else 1))
 
     @device_function
     def choose(largest: float) -> float:
@@ -54,12 +53,18 @@ def _scale_chooser(format: Format) -> Operation:
     return power_of_two if format.scale == "e8m0" else nearest_e4m3
 
 
+@device_function
+def _write_without_blocks(run: FloatRun, codes: int, scales: int, column: int, live: bool, global_scale: float) -> None:
+    write_fp8_run(run, codes + column, divide(1.0, global_scale), live)
+
+
 def block_writer(format: Format, arch: str) -> Operation:
     """`write(run, codes, scales, column, live, global scale)`, given the addresses of a row's codes and scales.
 
     All lanes call it, and neighbouring lanes hold a block's runs.
     """
-    assert format.block is not None
+    if format.block is None:
+        return _write_without_blocks
     span = format.block[1]
     packed = format.packed
     span_bits = span.bit_length() - 1

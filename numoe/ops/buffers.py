@@ -14,7 +14,8 @@ def empty_encoded(memory: Memory | Program, shape: tuple[int, ...], format: Form
     global_shape = format.global_scale_shape(shape)
     scales = None if scale_shape is None else memory.empty(scale_shape, format.scale_dtype)
     global_scales = None if global_shape is None else memory.empty(global_shape, FLOAT32)
-    return Encoded(memory.empty(format.data_shape(shape), format.dtype), scales, format, global_scales)
+    zero_points = memory.empty(scale_shape, format.element_type.dtype) if scale_shape and format.zero_point else None
+    return Encoded(memory.empty(format.data_shape(shape), format.dtype), scales, format, global_scales, zero_points)
 
 
 def empty_tokens(program: Program, shape: tuple[int, ...], format: Format) -> Encoded:

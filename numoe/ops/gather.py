@@ -94,10 +94,11 @@ def _copy_rows(program: Program, x: Encoded, sources: Tensor, out: Encoded) -> N
     row_bytes = out.data.shape[1] * out.data.dtype.itemsize
     arguments = dense_rows(x), pointer(sources), dense_rows(out), rows, row_bytes
     program.launch(_gather_codes(arch), count_pieces(rows, row_bytes // 2), *arguments)
-    if out.scales is not None and has_byte_scales(out.format):
+    if has_byte_scales(out.format) or out.format.global_scale:
         places = _byte_scales(x), pointer(sources), _byte_scales(out)
         blocks = ceil_div(rows, _WARPS)
-        program.launch(_gather_scales(arch), blocks, *places, *out.scales.shape, *_scales_of_zeros(out.format))
+        scales = out.scales.shape[1] if out.scales else 0
+        program.launch(_gather_scales(arch), blocks, *places, rows, scales, *_scales_of_zeros(out.format))
 
 
 def _byte_scales(x: Encoded) -> ByteScales:
@@ -107,9 +108,9 @@ def _byte_scales(x: Encoded) -> ByteScales:
 def _scales_of_zeros(format: Format) -> tuple[int, int]:
     """The bits of a block's scale and of the global scale."""
     zeros = quantizers.quantize(np.zeros((1, 2), np.float32), format)
-    assert zeros.scales is not None
+    scale = 0 if zeros.scales is None else zeros.scales.view(np.uint8).item()
     global_scale = 0 if zeros.global_scale is None else zeros.global_scale.view(np.int32).item()
-    return zeros.scales.view(np.uint8).item(), global_scale
+    return scale, global_scale
 
 
 @compiled

@@ -9,7 +9,7 @@ from emulate.formats import Format
 from emulate.integers import ceil_div
 from emulate.routing import ROUTER_SEGMENT
 from numoe.arrays.tensor import FLOAT16, FLOAT32, Encoded, Tensor
-from numoe.ops.arguments import per_row, scales_of, settled_strides, whole_groups
+from numoe.ops.arguments import packed_bytes, per_row, scales_of, settled_strides, whole_groups
 from numoe.ops.compiled import KernelDefinition, compiled
 from numoe.ops.program import Program, pointer
 from numoe.ops.swiglu_epilogue import can_fuse, swiglu_epilogue
@@ -72,7 +72,7 @@ def swiglu_kernels(kernels: GemmKernels, tactic: str) -> list[Kernel]:
     """The GEMMs that SwiGLU experts take."""
     config = kernels.tactics[tactic].config
     hidden = kernels.recipe.activations
-    fused = [_swiglu_kernel(kernels.arch, config, hidden, "silu")] if can_fuse(config, hidden) else []
+    fused = [_swiglu_kernel(kernels.arch, _in_two_panels(config), hidden, "silu")] if can_fuse(config, hidden) else []
     return [_plain_kernel(kernels.arch, config), *fused]
 
 
@@ -98,9 +98,15 @@ def gemm_swiglu(
     hidden: Encoded,
 ) -> None:
     """Multiplies by gate and up, applies the activation and quantises, where `can_fuse` says so."""
+    config = _in_two_panels(config)
     kernel = _swiglu_kernel(config.target.name, config, hidden.format, activation)
     results = Results(pointer(hidden.data), hidden.data.strides[0], 0, scales_of(hidden.scales))
     _launch(program, kernel, config, rows, matrices, groups, results)
+
+
+def _in_two_panels(config: GemmConfig) -> GemmConfig:
+    """So that a tile has both gate and up. Wide tiles always do."""
+    return replace(config, panels=2) if config.spec.decoded else config
 
 
 def logit_segments(program: Program, x: Tensor, weight: Tensor) -> Tensor:
@@ -160,7 +166,7 @@ def _map_of(config: GemmConfig, codes: Tensor) -> tuple[TensorMap, int]:
 
 def _strided_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> Operands:
     def codes_of(matrix: Projection) -> StridedCodes:
-        data = matrix.weights.data
+        data = packed_bytes(matrix.weights.data) if config.spec.decoded else matrix.weights.data
         stride = data.strides[1 if config.spec.weight_major == "K" else 2]
         return StridedCodes(pointer(data), data.strides[0], stride)
 
@@ -173,11 +179,7 @@ def _weights(matrices: Sequence[Projection], expert_pitch: int) -> Weights:
         return MatrixTerms(scales_of(weights.scales), per_row(weights.global_scale), per_row(matrix.biases))
 
     first = matrices[0].weights
-    row_bits, depth_bits = (side.bit_length() - 1 for side in first.format.block or (1, 1))
-    gated = len(matrices) == 2
-    return Weights(
-        first.shape[1], gated, expert_pitch, row_bits, depth_bits, terms_of(matrices[0]), terms_of(matrices[-1])
-    )
+    return Weights(first.shape[1], len(matrices) == 2, expert_pitch, terms_of(matrices[0]), terms_of(matrices[-1]))
 
 
 def _tokens(config: GemmConfig, rows: TokenRows) -> Tokens:

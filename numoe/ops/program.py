@@ -54,8 +54,11 @@ class Prepared:
         self._scratch_shape = (program.scratch_bytes,)
 
     def run(self, memory: Memory, inputs: Sequence[Tensor] = ()) -> None:
+        self.run_at(memory, [tensor.address for tensor in inputs])
+
+    def run_at(self, memory: Memory, addresses: Sequence[int]) -> None:
         scratch = memory.empty(self._scratch_shape, _BYTE)
-        self._run([scratch.address, *[tensor.address for tensor in inputs]], memory.stream)
+        self._run([scratch.address, *addresses], memory.stream)
 
 
 def pointer(tensor: Tensor | None, offset: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""Quantising whole tensors. FP8 weights in 128x128 blocks have a kernel here; the gather does all others."""
+"""Quantising whole tensors. FP8 weights in 128x128 blocks have a kernel here; the gather does other floats."""
 
 import math
 from functools import partial
@@ -11,6 +11,7 @@ from numoe.ops.fragments import RUN, FloatRun, run_of
 from numoe.ops.gather import gather
 from numoe.ops.grids import SPAN, SPANS, THREADS
 from numoe.ops.program import Program
+from numoe.ops.quantize_integers import quantize_integers
 from numoe.ops.row_writers import REDUCTION_BYTES, largest_in_block
 from numoe.ops.values import fp8_scale, largest_magnitude, read_run, write_fp8_run
 from ptx.device import Stride
@@ -19,7 +20,10 @@ from ptx.instructions.memory import store_float_if
 from ptx.instructions.threads import block_index, thread_index, wait_for_previous_kernel
 from ptx.language import device_function, each, float32, fold, int32, int64
 
-QUANTIZED_PRESETS = ("fp8_block", "bf16", "fp16", "mxfp8", "mxfp4", "nvfp4")  # In either role, as is float32.
+QUANTIZED_PRESETS = (  # In either role, as is float32.
+    *("fp8_block", "fp8_channel", "bf16", "fp16", "mxfp8", "mxfp4", "nvfp4"),
+    *("int4_g32", "int4_g128", "uint4_g32", "uint4_g128"),
+)
 _ROW_OFFSETS = tuple(range(0, SPAN, SPANS))
 _COLUMN_MULTIPLE = 32
 
@@ -35,6 +39,8 @@ def quantize(program: Program, x: Tensor, out: Encoded) -> None:
         blocks = math.prod(matrices) * ceil_div(rows, SPAN) * ceil_div(columns, SPAN)
         arguments = dense_rows(x), settled_strides(x)[0], dense_rows(out), rows, columns
         program.launch(_quantize_weights(program.device.arch), blocks, *arguments, shared_bytes=REDUCTION_BYTES)
+    elif out.format.element_type.is_integer:
+        quantize_integers(program, x, out)
     elif out.format.global_scale == "matrix" or not matrices:
         gather(program, x, None, out)
     else:

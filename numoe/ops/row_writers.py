@@ -27,13 +27,19 @@ def fp8_scale_address(rows: DenseRows, row: int, column: int) -> int:
 
 
 @device_function
-def largest_in_block(value: float) -> float:
-    """Of all the thread block's values. It takes `REDUCTION_BYTES` of shared memory, once."""
+def largest_in_warps(value: float, warps: int) -> float:
+    """Of so many neighbouring warps, a power of two. It takes `REDUCTION_BYTES` of shared memory, once."""
     largest = fold(maximum_across, value, BUTTERFLY)
     if lane_index() == 0:
         store_shared_float(shared_memory() + 4 * (thread_index() >> 5), largest)
     sync_block()
-    return fold(maximum_across, load_shared_float(shared_memory() + 4 * (lane_index() & (_WARPS - 1))), BUTTERFLY)
+    warp = thread_index() >> 5 & -warps | lane_index() & warps - 1
+    return fold(maximum_across, load_shared_float(shared_memory() + 4 * warp), BUTTERFLY)
+
+
+@device_function
+def largest_in_block(value: float) -> float:
+    return largest_in_warps(value, _WARPS)
 
 
 def run_writer(format: Format, arch: str) -> Operation:

@@ -8,15 +8,15 @@ from numoe.ops.block_scales import block_writer, has_byte_scales
 from numoe.ops.elementary import maximum_across
 from numoe.ops.formulas import activation_function
 from numoe.ops.fragments import FloatRun
-from numoe.ops.values import fp8_scale, largest_magnitude, saturating_writer, write_fp8_run
+from numoe.ops.values import fp8_scale, largest_magnitude, saturating_writer, saturator, write_fp8_run
 from ptx.gemm.arguments import Results, Weights
 from ptx.gemm.config import GemmConfig
-from ptx.gemm.epilogues import WideEpilogue, run_offsets
-from ptx.gemm.fragments import RUN, Runs
+from ptx.gemm.epilogues import DecodedEpilogue, Epilogue, WideEpilogue, run_offsets
+from ptx.gemm.fragments import RUN, Runs, gate_and_up_pairs
 from ptx.instructions.arithmetic import PACK, UNPACK, maximum
-from ptx.instructions.memory import store_float_if
+from ptx.instructions.memory import store_float_if, store_half_if, store_int_if
 from ptx.instructions.threads import lane_index
-from ptx.language import device_function, each, evens, flatten, float32, fold, int32, odds, select
+from ptx.language import Floats, device_function, each, evens, flatten, float32, fold, int32, odds, select
 
 _ACROSS_QUAD = (2, 1)
 
@@ -25,10 +25,12 @@ _Activate = Callable[[FloatRun, FloatRun], FloatRun]
 
 def can_fuse(config: GemmConfig, format: Format) -> bool:
     """Whether a quad of threads holds both gate and up for all the values that share a scale."""
+    if config.spec.decoded:
+        return not format.has_scales
     return not config.shape.swap_ab and not format.global_scale and (format.block or (1, 1))[1] <= config.panel_columns
 
 
-def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActivation) -> WideEpilogue:
+def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActivation) -> Epilogue:
     """Gate and up are rounded as if they had been stored. The result is quantised to `format`."""
     pack = PACK[config.spec.result]
     unpack = UNPACK[config.spec.result]
@@ -42,11 +44,28 @@ def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActi
     def activate(gate: FloatRun, up: FloatRun) -> FloatRun:
         return each(function, rounded(gate), rounded(up))
 
+    if config.spec.decoded:
+        return _neighbours_to_16_bits(config, format, activate)
     if has_byte_scales(format):
         return _to_byte_scales(config, format, activate)
     if format.block is not None:
         return _to_float_scales(config, activate)
     return _to_16_bits(config, format, activate, is_short=activation == "silu")
+
+
+def _neighbours_to_16_bits(config: GemmConfig, format: Format, activate: _Activate) -> DecodedEpilogue:
+    pack = PACK[format.dtype.name]
+    saturate = saturator(format.dtype.name)
+    store_if = store_half_if if config.shape.fragments == 1 else store_int_if
+    gates_and_ups = gate_and_up_pairs(config.shape.fragments)
+
+    @device_function
+    def epilogue(sums: tuple[Floats, ...], address: int, live: bool) -> None:
+        gate, up = gates_and_ups(sums)
+        first, second = each(saturate, activate(gate, up))
+        store_if(address, pack(first, second), live)
+
+    return epilogue
 
 
 def _to_float_scales(config: GemmConfig, activate: _Activate) -> WideEpilogue:

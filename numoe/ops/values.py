@@ -72,6 +72,16 @@ def read_run(rows: DenseRows, row: int, column: int) -> FloatRun:
 
 
 @device_function
+def read_two_runs(first: DenseRows, second: DenseRows, row: int, column: int) -> tuple[FloatRun, FloatRun]:
+    """In the usual case, the second load does not wait for the first."""
+    if (first.kind != BFLOAT16_KIND) | (second.kind != BFLOAT16_KIND):
+        return read_run(first, row, column), read_run(second, row, column)
+    first_words = load_4_words(first.address + row * first.stride + 2 * column)
+    second_words = load_4_words(second.address + row * second.stride + 2 * column)
+    return flatten(each(unpack_bf16, first_words)), flatten(each(unpack_bf16, second_words))
+
+
+@device_function
 def write_run(run: FloatRun, rows: DenseRows, row: int, column: int, live: bool) -> None:
     """Rounds to the rows' float type; too large a value becomes infinite."""
     address = rows.address + row * rows.stride
@@ -107,14 +117,21 @@ def write_fp8_run(run: FloatRun, address: int, inverse: float, live: bool) -> No
     store_2_words_if(address, (join_halves(first, second), join_halves(third, fourth)), live)
 
 
-def saturating_writer(dtype: str) -> Operation:
-    """`write(run, address, live)` quantises to a 16-bit type: finite values stay finite."""
-    pack = PACK[dtype]
+def saturator(dtype: str) -> Operation:
+    """`saturate(value)` keeps a finite value from rounding to infinity in a 16-bit type."""
     largest = float(ml_dtypes.finfo(np.dtype(dtype)).max)
 
     @device_function
     def saturate(value: float) -> float:
         return select(absolute(value) == float32(np.inf), value, maximum(minimum(value, largest), -largest))
+
+    return saturate
+
+
+def saturating_writer(dtype: str) -> Operation:
+    """`write(run, address, live)` quantises to a 16-bit type."""
+    pack = PACK[dtype]
+    saturate = saturator(dtype)
 
     @device_function
     def write(run: FloatRun, address: int, live: bool) -> None:

@@ -29,7 +29,8 @@ class SelfCheck(NamedTuple):
 
 def list_checks(backend: str, arch: str, formats: Sequence[str]) -> list[SelfCheck]:
     checks = _tensor_core_checks(backend, arch, [f for f in formats if f != GGUF]) if arch in plan.FORMATS else []
-    trials = plan.fma_trials(large=backend == "cuda") if GGUF in formats else {}
+    large = backend == "cuda"
+    trials = plan.fma_trials(large) | plan.decoded_gguf_trials(arch, large) if GGUF in formats else {}
     return checks + [SelfCheck(LEVELS[2], name, partial(_check_trial, t, backend, arch)) for name, t in trials.items()]
 
 

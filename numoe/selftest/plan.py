@@ -89,8 +89,10 @@ def format_trials(arch: str, format: str) -> dict[str, Trial]:
     for role in roles_of(arch, format):
         shape = (2, 136, 160) if role == "weight" else (19, 352)
         trials[f"quantise {role}s"] = Quantize(format=format, role=role, shape=shape)
-    for coarser in stored_forms(resolve_format(format))[1:]:
-        trials[f"GEMM with a scale per {coarser.block}"] = Gemm(format=coarser, groups=(3, 2), columns=160, depth=288)
+    for form in stored_forms(resolve_format(format))[1:]:
+        trials[f"GEMM with a {form.scale} scale per {form.block}"] = Gemm(
+            format=form, groups=(3, 2), columns=160, depth=288
+        )
     return trials | {
         "gather": Gather(format=format, tokens=13, top_k=2, hidden=160),
         "gather quantised tokens": Gather(format=format, tokens=13, top_k=2, hidden=160, quantized=True),
@@ -187,3 +189,14 @@ def fma_trials(large: bool) -> dict[str, Trial]:
     trials |= {f"GGUF layer, {tactic}": fma_layer_trial(tactic, large) for tactic in table.FMA_TACTICS}
     one_type = replace(fma_layer_trial(table.REQUEST_LISTS, large), format="q6_k", mixed_with=None)
     return trials | {"GGUF layer, stage by stage": replace(one_type, features=(EXPERT_BIASES,), traced=True)}
+
+
+def decoded_gguf_trials(arch: str, large: bool) -> dict[str, Trial]:
+    """Each type on tensor cores, where there are kernels for that. The types take the tactics in turn."""
+    trials: dict[str, Trial] = {}
+    for index, name in enumerate(table.FMA_FORMATS):
+        for entry in table.entries_for(arch, resolve_format(name)):
+            tactic = list(entry.tactics)[index % len(entry.tactics)]
+            trial = replace(gemm_trial(name, tactic, large), recipe=entry.recipe)
+            trials[f"GGUF {entry.name}, {tactic}"] = replace(trial, depth=_in_whole_blocks(trial.depth, (name,)))
+    return trials

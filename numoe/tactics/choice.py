@@ -25,7 +25,7 @@ def choose(device: Device, problem: Problem, forced: str | None, source: str) ->
     if forced is not None:
         kernels = problem.kernels
         reason = (
-            _NO_WIDE_TILES if forced in kernels.tactics else f"it has no kernel for {kernels.preset} on {kernels.arch}"
+            _NO_WIDE_TILES if forced in kernels.tactics else f"it has no kernel for {kernels.name} on {kernels.arch}"
         )
         raise ValueError(f"tactic {forced!r} cannot run: {reason}. These can: {', '.join(map(repr, usable))}")
     winners = tuned_tactics(device, problem, source)

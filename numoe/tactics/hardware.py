@@ -29,7 +29,9 @@ class Hardware:
     fitted_formats: tuple[str, ...] = ()  # For any other, the costs are only estimates.
     sums_in: str = "registers"
     sum_bytes: int = 244 * 1024  # The register file, less the 24 registers that each of 128 loading threads keeps.
-    decode_rate: float = 38e3  # Weights that a multiprocessor turns into bf16, where it has to.
+    decode_rate: float = 56e3  # Weights that a multiprocessor decodes from MXFP4 to bf16.
+    lone_decoding: float = 3  # So many warps that decode keep a multiprocessor busy.
+    decoded_row: float = 0.2  # What each row of a decoding tile costs whether it is used or not, in used rows.
     skips_empty_rows: bool = False  # Whether a warpgroup whose rows of a tile are all empty does no work.
 
 
@@ -57,6 +59,10 @@ _BY_MAINLOOP = {
     ),
     "mma_sync": Hardware("RTX PRO 6000", 188, replace(_H100, memory_rate=0.53 * _H100.memory_rate), product_rate=2.7e6),
 }
+
+
+# The time that each family's decoder takes, beside MXFP4's, which stands for any that is not listed.
+DECODE_COSTS = {"int4": 0.85, "e2m1_to_e4m3": 0.8, "e4m3": 1.5, "integer": 1.8, "table": 1.6, "bf16": 0.3}
 
 
 def typical_hardware(arch: str) -> Hardware:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from emulate.formats import Format
 from emulate.integers import ceil_div
-from numoe.tactics.hardware import Hardware
+from numoe.tactics.hardware import DECODE_COSTS, Hardware
 from numoe.tactics.table import GemmKernels
 from numoe.tactics.tiles import Tactic
 
@@ -98,8 +98,10 @@ def estimate(hardware: Hardware, problem: Problem, tactic: Tactic, load: Load) -
     us = costs.call + sum(us for us, _ in gemms)
     if is_layer:
         width, hidden, _ = problem.gemms[0]
-        # The scatter's values, and those of the activation, which a swap-AB tile leaves to another kernel.
-        moved = (load.rows + problem.slots / problem.top_k) * hidden + shape.swap_ab * load.rows * 3 * width
+        # The scatter's values, and those of the activation, if the tile leaves it to another kernel.
+        spec = problem.kernels.spec
+        is_fused = not spec.promoted if spec.decoded else not shape.swap_ab
+        moved = (load.rows + problem.slots / problem.top_k) * hidden + (not is_fused) * load.rows * 3 * width
         us += tactic.sorts * costs.sort + _RESULT_BYTES * moved / costs.memory_rate
     wasted = 1 - load.rows / (load.row_tiles(shape.rows) * shape.rows)
     return Estimate(us, tuple(waves for _, waves in gemms), wasted)
@@ -120,13 +122,18 @@ def _gemm(
     multiplied: float = shape.rows
     if hardware.skips_empty_rows and not shape.swap_ab and shape.rows > _WARPGROUP_ROWS:
         multiplied = _WARPGROUP_ROWS * load.row_tiles(_WARPGROUP_ROWS) / row_tiles
+    if shape.row_step < shape.rows:
+        multiplied = min(max(filled + shape.row_step / 2, shape.row_step), shape.rows)
+        multiplied += hardware.decoded_row * (shape.rows - multiplied)
+    packing = kernels.spec.packing
+    decoding = DECODE_COSTS.get(packing.family, 1) * shape.columns * depth / hardware.decode_rate if packing else 0
 
     # One tile's use of what the blocks of a multiprocessor share, and what it must do one after another.
     loading = (weight_bytes + filled * token_bytes) / costs.load_rate
     multiplying = multiplied * shape.columns * token_bytes / hardware.product_rate
-    arithmetic = multiplying + kernels.spec.decoded * shape.columns * depth / hardware.decode_rate
+    arithmetic = multiplying + decoding
     storing = multiplied * shape.columns * costs.store
-    in_sequence = costs.tile + multiplying + storing
+    in_sequence = costs.tile + multiplying + storing + decoding * hardware.lone_decoding / tactic.config.warps.consumers
 
     def wave(blocks: int) -> float:
         return _norm(costs.softness, blocks * loading, blocks * arithmetic, in_sequence) if blocks else 0
@@ -145,6 +152,8 @@ def _gemm(
 @lru_cache(maxsize=256)
 def _stored_bytes(format: Format, rows: int, depth: int) -> int:
     """Codes and block scales."""
+    if kind := format.block_type:
+        return rows * depth * kind.size // kind.values
     scale_shape = format.scale_shape((rows, depth))
     scales = 0 if scale_shape is None else math.prod(scale_shape) * format.scale_dtype.itemsize
     return ceil_div(rows * depth * format.element_type.bits, 8) + scales

@@ -4,13 +4,14 @@ It follows from the presets and from what each mainloop takes. Refusals, tile ch
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from emulate.accumulators import FLOAT32_FMA
-from emulate.architectures import ARCHITECTURES_WITH_RECIPES
+from emulate.architectures import ARCHITECTURES, ARCHITECTURES_WITH_RECIPES
 from emulate.checks import one_of
-from emulate.formats import PRESETS, Format, resolve_format, stored_forms
+from emulate.formats import PRESETS, Format, resolve_format
 from emulate.formats.ggml import TYPE_NAMES
+from emulate.formats.presets import FORMAT_NAMES
 from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
 from numoe.tactics.tiles import Tactic, tactics_of
 from ptx.gemm.mainloops import has_kernel
@@ -21,6 +22,7 @@ from ptx.targets import target_named
 FMA_TACTICS = PER_TOKEN, REQUEST_LISTS = "per_token", "request_lists"
 FMA_FORMATS = TYPE_NAMES
 _FMA_WEIGHTS = frozenset(map(resolve_format, FMA_FORMATS))
+_DECODED_WEIGHTS_MEET = "bf16", "fp8_block"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class GemmKernels:
     """An entry of the table: one GEMM on tensor cores, in all its tiles."""
 
     arch: str
-    preset: str
+    name: str  # The weights', and the activations' unless those are the default. The tuning file has it.
     weights: Format
     recipe: Recipe  # With its defaults filled in.
     spec: GemmSpec
@@ -37,27 +39,31 @@ class GemmKernels:
 
 @cache
 def entries(arch: str) -> tuple[GemmKernels, ...]:
-    """Each preset's default recipe comes before its others."""
+    """Those of the formats that have names. A format's default recipe comes before its others."""
+    return tuple(entry for name in FORMAT_NAMES for entry in entries_for(arch, resolve_format(name)))
+
+
+@lru_cache(maxsize=1024)
+def entries_for(arch: str, weights: Format) -> tuple[GemmKernels, ...]:
+    """Any weights can be decoded. The tensor cores take only presets as they are, whose layouts the loaders know."""
     if arch not in ARCHITECTURES_WITH_RECIPES:
         return ()
     target = target_named(arch)
+    name = next((name for name, preset in PRESETS.items() if weights in preset.stored_forms), None)
+    own = [PRESETS[name].activation] if name else []
+    options = None, *(Recipe(activations=activations) for activations in (*own, *_DECODED_WEIGHTS_MEET))
     found = []
-    for name, preset in PRESETS.items():
-        options = None, Recipe(activations=preset.activation)
-        for recipe in dict.fromkeys(resolve_recipe(option, preset.weight, arch) for option in options):
-            spec = GemmSpec.of(gemm_arithmetic(preset.weight, recipe))
-            if has_kernel(target, spec):
-                found.append(GemmKernels(arch, name, preset.weight, recipe, spec, tactics_of(target, spec)))
+    for index, recipe in enumerate(dict.fromkeys(resolve_recipe(option, weights, arch) for option in options)):
+        spec = GemmSpec.of(gemm_arithmetic(weights, recipe))
+        is_known = spec.decoded or (name is not None and (index == 0 or recipe.activations in own))
+        if is_known and has_kernel(target, spec):
+            label = (name or str(weights)) + (f"+{recipe.activations}" if index else "")
+            found.append(GemmKernels(arch, label, weights, recipe, spec, tactics_of(target, spec)))
     return tuple(found)
 
 
-@cache
-def entries_for(arch: str, weights: Format) -> tuple[GemmKernels, ...]:
-    return tuple(entry for entry in entries(arch) if weights in stored_forms(entry.weights))
-
-
 def presets_with_kernels(arch: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(entry.preset for entry in entries(arch)))
+    return tuple(name for name, preset in PRESETS.items() if entries_for(arch, preset.weight))
 
 
 def sums_by_fma(weights: Format, recipe: Recipe) -> bool:
@@ -92,13 +98,12 @@ def gemm_kernels(arch: str, weights: str | Format, recipe: Recipe | None = None)
 def names(arch: str | None = None, format: str | Format | None = None) -> tuple[str, ...]:
     """What `tactic=` takes on an architecture, for weights in a format. None stands for any but GGUF's types."""
     weights = None if format is None else resolve_format(format)
-    if weights in _FMA_WEIGHTS:
-        return FMA_TACTICS
     if arch is not None:
-        one_of("arch", arch, ARCHITECTURES_WITH_RECIPES)
+        one_of("arch", arch, ARCHITECTURES if weights in _FMA_WEIGHTS else ARCHITECTURES_WITH_RECIPES)
     found = (
         entry
         for each in (ARCHITECTURES_WITH_RECIPES if arch is None else [arch])
         for entry in (entries(each) if weights is None else entries_for(each, weights))
     )
-    return tuple(dict.fromkeys(name for entry in found for name in entry.tactics))
+    on_tensor_cores = dict.fromkeys(name for entry in found for name in entry.tactics)
+    return (*(FMA_TACTICS if weights in _FMA_WEIGHTS else ()), *on_tensor_cores)

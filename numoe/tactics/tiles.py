@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ptx.gemm.config import GemmConfig, TileShape
+from ptx.gemm.decoders.packing import Packing
 from ptx.gemm.mainloops import configure, with_most_stages
 from ptx.gemm.spec import GemmSpec
 from ptx.targets import Target
 
 _AS_MANY_AS_FIT = 0  # Stages.
+_SLAB_BYTES_OF_SMALL_CODES = 112  # Of a row: codes of 6 bits, and their header.
 _FEW_ROUTER_TOKENS = 128
 
 
@@ -30,15 +32,8 @@ def _wide(rows: int, columns: int, depth: int, stages: int = _AS_MANY_AS_FIT) ->
 def _wgmma_tiles(spec: GemmSpec) -> dict[str, TileShape]:
     """With two blocks on a multiprocessor, the next GEMM fetches its first weights while the last tiles still run."""
     k_block = spec.k_block
-    if spec.decoded:  # Only the M side comes from registers, so many rows get more warpgroups.
-        return {
-            "unsorted": _swapped(8, 64, k_block, blocks_per_sm=2),
-            "unsorted_deep": _swapped(8, 128, k_block),
-            "narrow8": _swapped(8, 64, k_block, blocks_per_sm=2),
-            "narrow16": _swapped(16, 64, k_block, blocks_per_sm=2),
-            "narrow32": _swapped(32, 64, k_block, blocks_per_sm=2),
-            "wide": _swapped(64, 128, k_block),
-        }
+    if spec.decoded:
+        return _decoding_tiles(spec)
     return {
         "unsorted": _swapped(8, 64, 4 * k_block, blocks_per_sm=2, stages=3),
         "unsorted_deep": _swapped(8, 64, 4 * k_block, stages=6),
@@ -47,6 +42,38 @@ def _wgmma_tiles(spec: GemmSpec) -> dict[str, TileShape]:
         "narrow32": _swapped(32, 64, 2 * k_block, blocks_per_sm=2, stages=4),
         "wide": _wide(128, 256, k_block, stages=4),
     }
+
+
+def _decoding_tiles(spec: GemmSpec) -> dict[str, TileShape]:
+    """Only the M side comes from registers, so all have swap-AB. With few tokens, many warps hide each other's waits.
+
+    Wider codes get shallower stages, so that as many fit. FP8's partial sums leave no registers for two fragments.
+    """
+    assert spec.packing is not None
+    slab = spec.k_block
+    deep = 2 * slab if spec.packing.row_bytes <= _SLAB_BYTES_OF_SMALL_CODES else slab
+    by_warp = not spec.promoted  # FP8's sums differ between `mma.sync` and `wgmma`.
+    narrowest = replace(_swapped(8, 64, deep, blocks_per_sm=3), by_warp=by_warp)
+    wide = (
+        _swapped(96, 192, slab)
+        if spec.promoted
+        else replace(_swapped(_most_tokens(spec.packing), 256, slab), fragments=2)
+    )
+    return {
+        "unsorted": narrowest,
+        "unsorted_deep": replace(_swapped(8, 64, 2 * deep, blocks_per_sm=2), by_warp=by_warp),
+        "narrow8": narrowest,
+        "narrow16": replace(_swapped(16, 128, deep, blocks_per_sm=2), by_warp=by_warp),
+        "narrow32": replace(_swapped(48, 256, slab), fragments=2, row_step=16),
+        "wide": replace(wide, row_step=16),
+    }
+
+
+def _most_tokens(packing: Packing) -> int:
+    """Their sums must fit in the registers that the decoder leaves."""
+    if packing.family in ("int4", "e2m1") and packing.header_words <= 2:
+        return 144
+    return 112 if packing.family == "integer" and packing.bits > 6 else 128
 
 
 def _tcgen05_tiles(spec: GemmSpec) -> dict[str, TileShape]:

@@ -47,7 +47,7 @@ def tuning_file() -> Path:
 
 
 def entry_for(device: Device, problem: Problem, tactic: str, source: str) -> Entry:
-    return Entry(_key(device, problem), problem.slots, _stamp(device.arch, problem.kernels.preset, source), tactic)
+    return Entry(_key(device, problem), problem.slots, _stamp(device.arch, problem.kernels.name, source), tactic)
 
 
 def tuned_tactics(device: Device, problem: Problem, source: str) -> set[str]:
@@ -92,28 +92,31 @@ def read_lines(path: Path) -> list[bytes]:
 
 def save(entries: Iterable[Entry]) -> None:
     """Replaces the lines for the same cases, and keeps all others: another GPU or version may share the file."""
+    from filelock import FileLock  # It imports asyncio, which a call that only reads should not wait for.
+
     path = tuning_file().resolve()
     new = {(entry.key, entry.slots): entry for entry in entries}
-    lines = [line for line in read_lines(path) if (old := parse(line)) is None or (old.key, old.slots) not in new]
-    for key, slots, source, tactic in new.values():
-        fields = {"version": VERSION, **key._asdict(), "slots": slots, "source": source, "tactic": tactic}
-        lines.append(json.dumps(fields).encode())
-    write_atomically(path, b"".join(line + b"\n" for line in lines))
+    with FileLock(f"{path}.lock"):  # Another process may be saving its own.
+        lines = [line for line in read_lines(path) if (old := parse(line)) is None or (old.key, old.slots) not in new]
+        for key, slots, source, tactic in new.values():
+            fields = {"version": VERSION, **key._asdict(), "slots": slots, "source": source, "tactic": tactic}
+            lines.append(json.dumps(fields).encode())
+        write_atomically(path, b"".join(line + b"\n" for line in lines))
 
 
 def _key(device: Device, problem: Problem) -> Key:
     width, hidden, _ = problem.gemms[0]
-    return Key(device.name, device.multiprocessors, problem.kernels.preset, problem.experts, hidden, width)
+    return Key(device.name, device.multiprocessors, problem.kernels.name, problem.experts, hidden, width)
 
 
-def _tactics(arch: str, preset: str) -> dict[str, Tactic]:
-    return next((kernels.tactics for kernels in table.entries(arch) if kernels.preset == preset), {})
+def _tactics(arch: str, name: str) -> dict[str, Tactic]:
+    return next((kernels.tactics for kernels in table.entries(arch) if kernels.name == name), {})
 
 
 @lru_cache(maxsize=64)
-def _stamp(arch: str, preset: str, source: str) -> str:
+def _stamp(arch: str, name: str, source: str) -> str:
     """A tactic's name may come to stand for another tile, so the list of tactics counts as source."""
-    return hashlib.sha256(f"{source} {_tactics(arch, preset)}".encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{source} {_tactics(arch, name)}".encode()).hexdigest()[:16]
 
 
 def _entries() -> dict[Key, list[Entry]]:

@@ -69,7 +69,7 @@ class PerRow(NamedTuple):
 class MatrixTerms(NamedTuple):
     """What goes with a matrix's codes. Each sum is multiplied by its global scale, and its bias added, in one FMA."""
 
-    scales: Scales
+    scales: Scales  # Or, for packed weights, the address of their decoder's table.
     global_scales: PerRow
     biases: PerRow
 
@@ -80,8 +80,6 @@ class Weights(NamedTuple):
     columns: int  # N, of one matrix.
     gated: int
     expert_pitch: int  # From one expert to the next, on a tensor map's last axis.
-    scale_row_bits: int  # A scale serves 2 ** this many rows,
-    scale_depth_bits: int  # and 2 ** this much of K.
     first: MatrixTerms
     second: MatrixTerms
 
@@ -106,7 +104,7 @@ class StridedCodes(NamedTuple):
 
 
 class StridedOperands(NamedTuple):
-    """For a kernel that loads by `cp.async` alone."""
+    """For a kernel that needs no tensor map."""
 
     first: StridedCodes
     second: StridedCodes

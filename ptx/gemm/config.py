@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from emulate.integers import ceil_div
+from emulate.integers import ceil_div, round_up
+from ptx.gemm.decoders.packing import SLAB
 from ptx.gemm.spec import GemmSpec
 from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.static import Static
@@ -12,6 +13,7 @@ from ptx.targets import Target
 FRAGMENT_ROWS = 16  # Of the M side, in one warp's fragment of sums.
 WORD_SCALES = 4  # Byte scales travel in words of neighbours along K.
 _WARP, _WARPGROUP_WARPS = 32, 4
+_TILE_ALIGNMENT = 8 * SWIZZLE_BYTES
 
 # Beside its operands, each stage has metadata. These are the offsets in it.
 LANDED_BARRIER = 0
@@ -23,7 +25,7 @@ TILE = 32
 PANEL_SCALES = 48  # The weights' float32 scales.
 HEADER_BYTES = 64
 
-Loader = Literal["tma", "cp_async"]
+Loader = Literal["tma", "cp_async", "strips"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class TileShape(Static):
     """A stage holds `depth` elements of K, for `rows` tokens and `columns` rows of weights.
 
     With `swap_ab` the weights are the M side of the product and the tokens its N side, which can be narrow. The other
-    kind of tile is called wide.
+    kind of tile is called wide. Where weights are decoded, each warpgroup takes `fragments` times 64 of their rows, and
+    a tile with fewer tokens takes a narrower instruction, in steps of `row_step`.
     """
 
     rows: int
@@ -40,6 +43,12 @@ class TileShape(Static):
     swap_ab: bool
     stages: int = 1
     blocks_per_sm: int = 1
+    fragments: int = 1
+    row_step: int = 0  # 0 stands for `rows`.
+    by_warp: bool = False  # Whether each warp multiplies what it has decoded by itself, with `mma.sync`.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "row_step", self.row_step or self.rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,19 +169,21 @@ def token_warps(shape: TileShape) -> int:
 def shared_layout(spec: GemmSpec, shape: TileShape, **fields: int) -> SharedLayout:
     """`fields` are the mainloop's own."""
     weight_bytes = ceil_div(shape.columns * shape.depth * spec.weight_bits, 8)
+    if spec.packing is not None:
+        weight_bytes = round_up(shape.columns * ceil_div(shape.depth, SLAB) * spec.packing.row_bytes, _TILE_ALIGNMENT)
     token_bytes = ceil_div(shape.rows * shape.depth * spec.token_bits, 8)
     return SharedLayout(stages=shape.stages, weight_bytes=weight_bytes, token_bytes=token_bytes, **fields)
 
 
 def float_scale_bytes(spec: GemmSpec, shape: TileShape) -> int:
     """Room for a float32 for each token and each k-block."""
-    return 4 * shape.rows * ceil_div(shape.depth * spec.weight_bits, 8 * SWIZZLE_BYTES)
+    return 4 * shape.rows * ceil_div(shape.depth, spec.k_block)
 
 
 def scale_fields(spec: GemmSpec, shape: TileShape, atom_rows: int, first_atom: int) -> dict[str, int]:
     """For a mainloop that takes byte scales in atoms: the tokens' come first, then the weights'."""
     if not spec.block_scaled:
-        return {"metadata_bytes": HEADER_BYTES + spec.promoted * float_scale_bytes(spec, shape)}
+        return {"metadata_bytes": HEADER_BYTES + spec.token_block_scales * float_scale_bytes(spec, shape)}
     atom_bytes = WORD_SCALES * scale_words(spec, shape) * atom_rows
     weight_scales = first_atom + ceil_div(shape.rows, atom_rows) * atom_bytes
     end = weight_scales + ceil_div(shape.columns, atom_rows) * atom_bytes

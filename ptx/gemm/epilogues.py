@@ -6,9 +6,9 @@ from ptx.gemm.arguments import Results, Weights
 from ptx.gemm.config import GemmConfig
 from ptx.gemm.fragments import QUAD_COLUMNS, RUN, Runs
 from ptx.instructions.arithmetic import PACK
-from ptx.instructions.memory import store_4_words_if, store_float_if, store_half_if
+from ptx.instructions.memory import guarded_storer, store_4_words_if, store_float_if, store_half_if
 from ptx.instructions.threads import lane_index
-from ptx.language import Floats, device_function, each, evens, int32, nothing, odds, select
+from ptx.language import Floats, b32, device_function, each, evens, flatten, int32, nothing, odds, only_value, select
 
 
 class WideEpilogue(Protocol):
@@ -31,7 +31,15 @@ class SwappedEpilogue(Protocol):
         """Takes one sum."""
 
 
-Epilogue = WideEpilogue | SwappedEpilogue
+class DecodedEpilogue(Protocol):
+    def __call__(self, sums: tuple[Floats, ...], address: int, live: bool, /) -> None:
+        """Takes one token's two sums of each fragment, and the address of their first 16-bit result.
+
+        With one panel they are neighbouring columns. With two, each pair is one column of both matrices.
+        """
+
+
+Epilogue = WideEpilogue | SwappedEpilogue | DecodedEpilogue
 
 
 def run_offsets(config: GemmConfig) -> tuple[int, ...]:
@@ -40,7 +48,21 @@ def run_offsets(config: GemmConfig) -> tuple[int, ...]:
 
 
 def plain_stores(config: GemmConfig) -> Epilogue:
+    if config.spec.decoded:
+        return _store_neighbours(config)
     return _store_each_sum(config) if config.shape.swap_ab else _store_runs(config)
+
+
+def _store_neighbours(config: GemmConfig) -> DecodedEpilogue:
+    pack = PACK[config.spec.result]
+    store_words_if = guarded_storer("global", b32, config.shape.fragments)
+    as_operand = flatten if config.shape.fragments > 1 else only_value
+
+    @device_function
+    def epilogue(sums: tuple[Floats, ...], address: int, live: bool) -> None:
+        store_words_if(address, as_operand(each(pack, evens(sums), odds(sums))), live)
+
+    return epilogue
 
 
 def _store_runs(config: GemmConfig) -> WideEpilogue:

@@ -37,6 +37,39 @@ for_each_n_row = arrangement(lambda rows: [2 * (index >> 2) + (index & 1) for in
 """From something for each of a thread's rows of the N side, to one for each value."""
 
 
+def first_values(count: int) -> Operation:
+    """Those that an instruction with a narrower N side has."""
+    return arrangement(range(count))
+
+
+def with_first_values(count: int) -> Operation:
+    """`replace(first, values)`"""
+    return arrangement(lambda total: [*range(count), *range(2 * count, total)])
+
+
+def next_fragment_first(fragments: int, values: int) -> Operation:
+    """`rotate(all, first)` drops the first fragment's values, and puts its new ones last."""
+    return arrangement([range(values * index, values * (index + 1)) for index in range(1, fragments + 1)])
+
+
+def by_token(fragments: int, tokens: int) -> Operation:
+    """From swapped fragments to [group of so many tokens][token][the thread's rows of weights]."""
+
+    def pattern(total: int) -> list[list[list[int]]]:
+        values = total // fragments
+        rows = [fragment * values + 2 * half for fragment in range(fragments) for half in range(2)]
+        places = [[row + 4 * (token >> 1) + (token & 1) for row in rows] for token in range(values // 2)]
+        return [places[first : first + tokens] for first in range(0, len(places), tokens)]
+
+    return arrangement(pattern)
+
+
+def gate_and_up_pairs(fragments: int) -> Operation:
+    """From a token's two sums in each of one or two fragments, to two of gate and two of up. One comes twice."""
+    last = 2 * (fragments - 1)
+    return arrangement([[0, last], [1, last + 1]])
+
+
 def _run_at(first: int) -> list[int]:
     return [first + 4 * (column >> 1) + (column & 1) for column in range(RUN)]
 
@@ -49,4 +82,4 @@ runs_by_token = arrangement(
 a_fragments = arrangement(
     lambda pairs: [[pair, pairs // 2 + pair, pair + 1, pairs // 2 + pair + 1] for pair in range(0, pairs // 2, 2)]
 )
-"""From the 16-bit pairs of a thread's upper row and of its lower row, to the A operand of each step of K."""
+"""From the registers of a thread's upper row and of its lower row, to the A operand of each step of K."""

@@ -41,6 +41,8 @@ def with_most_stages(config: GemmConfig) -> GemmConfig:
 
 
 def _default_loader(target: Target, spec: GemmSpec) -> Loader:
+    if spec.decoded:
+        return "strips"
     return "tma" if target.has_tma and spec.weight_major == "K" else "cp_async"
 
 

@@ -57,7 +57,7 @@ def producers(config: GemmConfig, readers: int) -> Producers:
     def first_schedule(weights: Weights) -> Schedule:
         matrix_panels = quotient(weights.columns + config.panel_columns - 1, config.panel_columns)
         column_tiles = quotient((matrix_panels << weights.gated) + config.panels - 1, config.panels)
-        return start_schedule(config.shape.rows, column_tiles)
+        return start_schedule(config.shape.rows, config.shape.row_step, column_tiles)
 
     @device_function
     def broadcast(ticket: int, turn: int, ring: Ring, sends: bool) -> int:

@@ -86,6 +86,7 @@ def _locate(number: int, row_tiles: int, column_tiles: int) -> tuple[int, int]:
 
 class Schedule(NamedTuple):
     tile_rows: int
+    row_step: int  # If it is less, a group's tiles are of about equal height, a multiple of this.
     column_tiles: int
     next_tile: int
     next_group: int  # The first group beyond the 32 that the lanes hold.
@@ -97,7 +98,7 @@ class Schedule(NamedTuple):
 
     @device_function
     def advance(self, groups: Groups) -> tuple["Schedule", Tile]:
-        tile_rows, column_tiles, number, next_group, end_tile, expert, first_row, rows = self
+        tile_rows, row_step, column_tiles, number, next_group, end_tile, expert, first_row, rows = self
         while from_lane(end_tile, WARP - 1) <= number and next_group < groups.total:
             expert, first_row, rows = _read_group(groups, int32(next_group + lane_index()))
             tiles = int32(quotient(rows + tile_rows - 1, tile_rows) * column_tiles)
@@ -109,9 +110,12 @@ class Schedule(NamedTuple):
         row_tiles = larger(quotient(group_rows + tile_rows - 1, tile_rows), 1)
         within = int32(number - from_lane(end_tile, owner) + row_tiles * column_tiles)
         row_tile, column_tile = _locate(within, row_tiles, column_tiles)
-        skipped = int32(row_tile * tile_rows)
+        height = tile_rows
+        if row_step < tile_rows:
+            height = int32(quotient(group_rows + row_tiles * row_step - 1, row_tiles * row_step) * row_step)
+        skipped = int32(row_tile * height)
         tile = Tile(
-            smaller(group_rows - skipped, tile_rows),
+            smaller(group_rows - skipped, height),
             int32(from_lane(first_row, owner) + skipped),
             column_tile,
             from_lane(expert, owner),
@@ -121,15 +125,15 @@ class Schedule(NamedTuple):
             int32(0),
         )
         number = int32(2 * (quotient(number, block_count()) + 1) * block_count() - 1 - number)
-        return Schedule(tile_rows, column_tiles, number, next_group, end_tile, expert, first_row, rows), tile
+        return Schedule(tile_rows, row_step, column_tiles, number, next_group, end_tile, expert, first_row, rows), tile
 
     @device_function
     def with_ticket(self, ticket: int) -> "Schedule":
         """Goes on with the tile that the counter gave."""
-        return Schedule(self.tile_rows, self.column_tiles, int32(block_count() + ticket), *self[3:])
+        return Schedule(*self[:3], int32(block_count() + ticket), *self[4:])
 
 
 @device_function
-def start_schedule(tile_rows: int, column_tiles: int) -> Schedule:
+def start_schedule(tile_rows: int, row_step: int, column_tiles: int) -> Schedule:
     zero = int32(0)
-    return Schedule(int32(tile_rows), int32(column_tiles), block_index(), zero, zero, zero, zero, zero)
+    return Schedule(int32(tile_rows), int32(row_step), int32(column_tiles), block_index(), zero, zero, zero, zero, zero)

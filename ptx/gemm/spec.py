@@ -1,10 +1,11 @@
 """A GEMM as data: what it multiplies, whatever the tile or the GPU. This file needs no CUDA extra."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from emulate.formats.elements import element_named
 from emulate.recipe import GemmArithmetic, Scaling
+from ptx.gemm.decoders.packing import SLAB, Packing, packing_for
 from ptx.instructions.operand_types import SWIZZLE_BYTES, OperandTypes
 
 _MX_BLOCK = 32  # A wider block of byte scales is read as several of these.
@@ -16,6 +17,9 @@ class GemmSpec:
 
     tokens, weights: the elements, as they are stored. `packed` weights have several codes in a byte.
     scaling, scale, block: how block scales enter, their type, and how much of K the kernel gives each.
+    packing: how weights lie in memory if they are decoded. `weights` is then what they are decoded to.
+    promoted: whether each k-block's sum starts from zero, and is scaled and added to a float32 total.
+    token_block_scales: whether the tokens have a float32 scale for each k-block.
     token_global_scales: whether the epilogue multiplies by a scale for each token.
     result: the dtype that sums are rounded to.
     ragged: the axis that the groups cut. For "K", each group gives a whole [M, N], as a weight's gradient does.
@@ -30,6 +34,9 @@ class GemmSpec:
     scaling: Scaling = Scaling.NONE
     scale: str | None = None
     block: int = 0
+    packing: Packing | None = None
+    promoted: bool = False
+    token_block_scales: bool = False
     token_global_scales: bool = False
     result: str = "bfloat16"
     ragged: Literal["M", "K"] = "M"
@@ -41,17 +48,20 @@ class GemmSpec:
     def of(cls, arithmetic: GemmArithmetic) -> "GemmSpec":
         """The forward pass's."""
         weights = arithmetic.weights
-        block = weights.block[1] if weights.block else 0
-        return cls(
+        spec = cls(
             tokens=arithmetic.activation_element,
-            weights=weights.element if isinstance(weights.element, str) else weights.element_type.name,
-            packed=weights.codes_per_byte > 1,
+            weights=arithmetic.weight_element,
             scaling=arithmetic.scaling,
-            scale=weights.scale,
-            block=block if arithmetic.scaling is Scaling.PROMOTED else min(block, _MX_BLOCK),
+            promoted=bool(arithmetic.intervals),
+            token_block_scales=arithmetic.activations.scale == "float32",
             token_global_scales=arithmetic.activations.global_scale is not None,
             result=arithmetic.result_dtype.name,
         )
+        if arithmetic.decoded_to:
+            return replace(spec, packing=packing_for(weights, arithmetic.decoded_to))
+        block = weights.block[1] if weights.block else 0
+        block = block if arithmetic.scaling is Scaling.PROMOTED else min(block, _MX_BLOCK)
+        return replace(spec, packed=weights.codes_per_byte > 1, scale=weights.scale, block=block)
 
     @property
     def token_major(self) -> Literal["K", "MN"]:
@@ -59,12 +69,13 @@ class GemmSpec:
         return "K" if self.ragged == "M" else "MN"
 
     @property
-    def promoted(self) -> bool:
+    def weight_block_scales(self) -> bool:
+        """Whether the weights have a float32 scale for each k-block and 128 rows."""
         return self.scaling is Scaling.PROMOTED
 
     @property
     def decoded(self) -> bool:
-        return self.scaling is Scaling.DECODED
+        return self.packing is not None
 
     @property
     def block_scaled(self) -> bool:
@@ -75,9 +86,11 @@ class GemmSpec:
         """Whether the codes go to the tensor cores as they are, with scales in a form that the frame knows."""
         if self.block_scaled:
             return self.tokens in ("e4m3", "e2m1") and self.weights in (self.tokens, "e2m1")
+        if self.decoded or self.tokens != self.weights:
+            return False
         if self.promoted:
-            return self.tokens == self.weights == "e4m3" and (self.scale, self.block) == ("float32", self.k_block)
-        return not self.decoded and self.tokens == self.weights in ("bf16", "fp16")
+            return self.tokens == "e4m3" and (self.scale, self.block) in (("float32", self.k_block), (None, 0))
+        return self.tokens in ("bf16", "fp16")
 
     @property
     def token_bits(self) -> int:
@@ -96,11 +109,10 @@ class GemmSpec:
 
     @property
     def k_block(self) -> int:
-        """The elements of K in one swizzled row of weights."""
-        return 8 * SWIZZLE_BYTES // self.weight_bits
+        """The elements of K in one swizzled row of weights, or in one slab of packed ones."""
+        return SLAB if self.decoded else 8 * SWIZZLE_BYTES // self.weight_bits
 
     def operand_types(self, swap_ab: bool) -> OperandTypes:
         """What the tensor cores multiply. Tokens are A unless `swap_ab`."""
-        weights = self.tokens if self.decoded else self.weights
-        a, b = (weights, self.tokens) if swap_ab else (self.tokens, weights)
+        a, b = (self.weights, self.tokens) if swap_ab else (self.tokens, self.weights)
         return OperandTypes(a, b, self.scale, self.block) if self.block_scaled else OperandTypes(a, b)

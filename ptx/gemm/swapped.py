@@ -15,7 +15,7 @@ from ptx.instructions.arithmetic import fma, multiply
 from ptx.instructions.memory import load_shared_2_floats, load_shared_float
 from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.instructions.threads import lane_index
-from ptx.language import Floats, Words, device_function, each, int32, select
+from ptx.language import Floats, Words, device_function, each, float32, int32, repeated, select
 
 
 class ReadSwappedScales(Protocol):
@@ -49,6 +49,7 @@ def promote(sums: SwappedFragment, partial: Floats, scales: SwappedFragment) -> 
 def scale_reader(config: GemmConfig) -> ReadSwappedScales:
     tile_rows = config.shape.rows
     row_groups = tuple(range(0, tile_rows, 8))
+    for_each_sum = repeated(tile_rows // 2)
 
     @device_function
     def scale_pair(row_group: int, address: int, weight_scale: float) -> Floats:
@@ -62,7 +63,11 @@ def scale_reader(config: GemmConfig) -> ReadSwappedScales:
         address = stage.metadata() + config.shared.token_scales + 4 * (k_block * tile_rows + 2 * (lane_index() & 3))
         return SwappedFragment(for_each_n_row(each(scale_pair, row_groups, int32(address), weight_scale)))
 
-    return read
+    @device_function
+    def ones(k_block: int, stage: Stage, bytes_left: int) -> SwappedFragment:
+        return SwappedFragment(for_each_sum(float32(1)))
+
+    return read if config.spec.token_block_scales else ones
 
 
 def finisher(config: GemmConfig, epilogue: SwappedEpilogue) -> tuple[LoadTerms, FinishSwapped]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from ptx.gemm.arguments import Operands, PerRow, Results, Tokens, Weights
+from ptx.gemm.arguments import Operands, PerRow, Results, Weights
 from ptx.gemm.config import PANEL_SCALES, GemmConfig
 from ptx.gemm.epilogues import WideEpilogue, run_offsets
 from ptx.gemm.fragments import RUN, WideFragment, for_each_m_row, for_each_n_row, runs_by_token
@@ -12,8 +12,8 @@ from ptx.gemm.scheduler import Tile
 from ptx.gemm.tables import read_per_row
 from ptx.instructions.arithmetic import add, fma, multiply
 from ptx.instructions.memory import load_shared_2_floats, load_shared_float
-from ptx.instructions.threads import lane_index
-from ptx.language import Floats, device_function, each, flatten, float32, in_groups_of, int32, select
+from ptx.instructions.threads import float_from_lane, lane_index
+from ptx.language import Floats, device_function, each, flatten, float32, in_groups_of, int32, repeated, select
 
 PanelPair = tuple[WideFragment, WideFragment]
 
@@ -28,13 +28,30 @@ class ReadScales(Protocol):
         """The product of the two float scales, for each sum. `row` is the thread's first."""
 
 
+class GlobalScales(NamedTuple):
+    """A warp's lanes share out the scales of a pair of panels: lane 16p + 4r + q has panel p's for run r of place q."""
+
+    tokens: tuple[float, float]
+    weights: Floats
+
+
+class LoadGlobalScales(Protocol):
+    def __call__(self, row: int, pair: int, tile: Tile, operands: Operands) -> GlobalScales:
+        """A mainloop that has the registers calls this first, and so hides the wait."""
+
+
 class Finish(Protocol):
-    def __call__(self, sums: PanelPair, row: int, pair: int, tile: Tile, operands: Operands, results: Results) -> None:
+    def __call__(
+        self,
+        sums: PanelPair,
+        scales: GlobalScales,
+        row: int,
+        pair: int,
+        tile: Tile,
+        operands: Operands,
+        results: Results,
+    ) -> None:
         """Applies global scales and biases, and calls the epilogue for each of the thread's two rows."""
-
-
-class _TokenFactors(NamedTuple):
-    values: tuple[float, float]
 
 
 @device_function
@@ -55,53 +72,76 @@ def scale_reader(config: GemmConfig) -> ReadScales:
             WideFragment(for_each_token(each(multiply, token_scales, second))),
         )
 
-    return read
+    @device_function
+    def ones(stage: Stage, row: int, pair: int) -> PanelPair:
+        scales = WideFragment(for_each_token((float32(1), float32(1))))
+        return scales, scales
+
+    return read if config.spec.token_block_scales else ones
 
 
 @device_function
-def _read_bias(offset: int, column: int, biases: PerRow, expert: int, columns: int) -> float:
-    return read_per_row(column + offset, biases, expert, columns, -0.0)
+def _read_term(offset: int, column: int, table: PerRow, expert: int, columns: int, otherwise: float) -> float:
+    return read_per_row(column + offset, table, expert, columns, otherwise)
 
 
-def finisher(config: GemmConfig, epilogue: WideEpilogue) -> Finish:
+def finisher(config: GemmConfig, epilogue: WideEpilogue) -> tuple[LoadGlobalScales, Finish]:
     offsets = run_offsets(config)
-    scales_tokens = config.spec.token_global_scales
+    is_scaled = config.spec.token_global_scales
+    run_of = repeated(RUN)
+
+    @device_function
+    def load_scales(row: int, pair: int, tile: Tile, operands: Operands) -> GlobalScales:
+        if not is_scaled:
+            return GlobalScales((float32(1), float32(1)), run_of(float32(1)))
+        weights = operands.weights
+        panel = 2 * pair + (lane_index() >> 4)
+        table = select(panel & weights.gated, weights.second.global_scales, weights.first.global_scales)
+        column = int32((panel >> weights.gated) * config.panel_columns + RUN * (lane_index() & 15))
+        of_weights = each(_read_term, _WITHIN_RUN, column, table, tile.expert, weights.columns, 1.0)
+        return GlobalScales(each(global_scale_of, (row, int32(row + _LOWER_ROW)), tile, operands.tokens), of_weights)
 
     @device_function
     def adjust_run(
-        sums: Floats, offset: int, column: int, factors: _TokenFactors, table: PerRow, expert: int, columns: int
+        sums: Floats,
+        offset: int,
+        column: int,
+        lane: int,
+        scales: GlobalScales,
+        table: PerRow,
+        expert: int,
+        columns: int,
     ) -> Floats:
         if column + offset >= columns:  # The branch also keeps the loads of all runs from needing registers at once.
             return sums
-        biases = for_each_n_row(each(_read_bias, _WITHIN_RUN, column + offset, table, expert, columns))
-        if scales_tokens:
-            return each(fma, sums, _for_each_token_of_run(factors.values), biases)
-        return each(add, sums, biases)
+        biases = for_each_n_row(each(_read_term, _WITHIN_RUN, column + offset, table, expert, columns, -0.0))
+        if not is_scaled:
+            return each(add, sums, biases)
+        of_weights = for_each_n_row(each(float_from_lane, scales.weights, lane + offset // RUN))
+        return each(fma, sums, each(multiply, _for_each_token_of_run(scales.tokens), of_weights), biases)
 
     @device_function
     def adjust(
-        sums: WideFragment, panel: int, pair: int, row: int, tile: Tile, weights: Weights, tokens: Tokens
+        sums: WideFragment, panel: int, pair: int, scales: GlobalScales, tile: Tile, weights: Weights
     ) -> WideFragment:
+        lane = int32(16 * panel + (lane_index() & 3))
         panel += 2 * pair
-        matrix = select(panel & weights.gated, weights.second, weights.first)
+        biases = select(panel & weights.gated, weights.second.biases, weights.first.biases)
         column = int32((panel >> weights.gated) * config.panel_columns + RUN * (lane_index() & 3))
-        if scales_tokens:
-            token_scales = each(global_scale_of, (row, int32(row + _LOWER_ROW)), tile, tokens)
-            matrix_scale = read_per_row(0, matrix.global_scales, tile.expert, 1, 1.0)
-            factors = _TokenFactors(each(multiply, token_scales, matrix_scale))
-        else:
-            factors = _TokenFactors((float32(1), float32(1)))
-        runs = _by_run(sums.values)
-        runs = each(adjust_run, runs, offsets, column, factors, matrix.biases, tile.expert, weights.columns)
+        runs = each(
+            adjust_run, _by_run(sums.values), offsets, column, lane, scales, biases, tile.expert, weights.columns
+        )
         return WideFragment(flatten(runs))
 
     @device_function
-    def finish(sums: PanelPair, row: int, pair: int, tile: Tile, operands: Operands, results: Results) -> None:
+    def finish(
+        sums: PanelPair, scales: GlobalScales, row: int, pair: int, tile: Tile, operands: Operands, results: Results
+    ) -> None:
         weights = operands.weights
-        if scales_tokens or weights.first.biases.address | weights.second.biases.address:
-            sums = each(adjust, sums, (0, 1), pair, row, tile, weights, operands.tokens)
+        if is_scaled or weights.first.biases.address | weights.second.biases.address:
+            sums = each(adjust, sums, (0, 1), pair, scales, tile, weights)
         rows = int32(tile.first_row + row), int32(tile.first_row + row + _LOWER_ROW)
         live = row < tile.rows, row + _LOWER_ROW < tile.rows
         each(epilogue, runs_by_token(sums[0].values), runs_by_token(sums[1].values), rows, live, pair, weights, results)
 
-    return finish
+    return load_scales, finish

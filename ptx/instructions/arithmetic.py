@@ -13,9 +13,11 @@ maximum = instruction("max.NaN.f32 $0, $1, $2;", f32, f32, f32, pure=True)
 minimum = instruction("min.NaN.f32 $0, $1, $2;", f32, f32, f32, pure=True)
 maximum_number = instruction("max.f32 $0, $1, $2;", f32, f32, f32, pure=True)  # These two pass over a NaN.
 minimum_number = instruction("min.f32 $0, $1, $2;", f32, f32, f32, pure=True)
+nearest_integer = instruction("cvt.rni.s32.f32 $0, $1;", b32, f32, pure=True)  # NaN gives 0.
 
 # Python's integer operators would widen to 64 bits and round toward minus infinity, at a cost.
 quotient = instruction("div.u32 $0, $1, $2;", b32, b32, b32, pure=True)
+multiply_add = instruction("mad.lo.u32 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)
 larger = instruction("max.s32 $0, $1, $2;", b32, b32, b32, pure=True)
 smaller = instruction("min.s32 $0, $1, $2;", b32, b32, b32, pure=True)
 count_bits = instruction("popc.b32 $0, $1;", b32, b32, pure=True)
@@ -29,7 +31,8 @@ join_halves = instruction("mov.b32 $0, {$1, $2};", b32, b16, b16, pure=True)
 e4m3_to_fp16_pair = instruction("cvt.rn.f16x2.e4m3x2 $0, $1;", b32, b16, pure=True)
 bf16_pair_product = instruction("mul.rn.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True)
 bf16_pair_fma = instruction("fma.rn.bf16x2 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)
-dot_of_bytes = instruction("dp4a.u32.u32 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)  # Plus the third.
+mask_and_set = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", b32, b32, b32, b32, pure=True)  # a & b | c
+larger_halves = instruction("max.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True)
 pick_bytes = instruction("prmt.b32 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)  # Of two words, by nibbles.
 _split_halves = instruction("mov.b32 $0, $1;", registers(b16, 2), b32, pure=True)
 _widen_fp16 = instruction("cvt.f32.f16 $0, $1;", f32, b16, pure=True)
@@ -44,6 +47,13 @@ def unpack_bf16(pair: int) -> tuple[float, float]:
 def unpack_fp16(pair: int) -> tuple[float, float]:
     low, high = _split_halves(pair)
     return _widen_fp16(low), _widen_fp16(high)
+
+
+@device_function
+def half_twice(pair: int, high: int) -> int:
+    """One half of a word in both. It costs nothing as an operand of a packed product."""
+    first, second = _split_halves(pair)
+    return join_halves(second, second) if high else join_halves(first, first)
 
 
 @device_function

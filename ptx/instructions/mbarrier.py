@@ -6,7 +6,6 @@ initialize = instruction("mbarrier.init.shared::cta.b64 [$0], $1;", None, b32, b
 arrive = instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", None, b32)
 arrive_expecting_bytes = instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", None, b32, b32)
 arrive_after_copies = instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", None, b32)
-hold_for_copies = instruction("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", None, b32)  # Counts as no arrival.
 _UNTIL_PASSED = (
     "{{\n.reg .pred done;\nagain:\nmbarrier.{}.parity.shared::cta.b64 done, [$0], $1;\n@!done bra again;\n}}"
 )

@@ -50,6 +50,8 @@ load_float_if = guarded_loader("global", f32)
 # A miss brings the neighbouring 256 bytes into L2.
 load_byte_if = instruction("@$2 ld.global.L2::256B.u8 $0, [$1];", b32, b64, pred, in_place=True)
 load_4_words_if = guarded_loader("global", b32, 4)
+# For a table in shared memory that nothing writes any more, so that equal look-ups can be merged.
+look_up_float = instruction("ld.shared.f32 $0, [$1];", f32, b32, pure=True)
 
 store_byte_if = instruction("@$2 st.global.u8 [$0], $1;", None, b64, b32, pred)
 store_half_if = guarded_storer("global", b16)
@@ -63,6 +65,8 @@ load_shared_int = loader("shared", b32)
 load_shared_4_ints = loader("shared", b32, 4)
 load_shared_float = loader("shared", f32)
 load_shared_2_floats = loader("shared", f32, 2)
+load_shared_4_floats = loader("shared", f32, 4)
+store_shared_4_floats = storer("shared", f32, 4)
 store_shared_int = storer("shared", b32)
 store_shared_4_ints = storer("shared", b32, 4)
 store_shared_float = storer("shared", f32)

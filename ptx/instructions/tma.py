@@ -18,6 +18,12 @@ def box_loader(rank: int, destination: str) -> Operation:
     return instruction(f"{opcode} [$0], [$1, $2], [$3], $4;", None, b32, b64, registers(b32, rank), b32, b64)
 
 
+def hinted_byte_loader(destination: str) -> Operation:
+    """As `byte_loader`, with a policy as the last argument."""
+    opcode = f"cp.async.bulk.{destination}.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    return instruction(f"{opcode} [$0], [$1], $2, [$3], $4;", None, b32, b64, b32, b32, b64)
+
+
 def byte_loader(destination: str) -> Operation:
     """`load(shared, global, bytes, barrier)`, all in multiples of 16."""
     opcode = f"cp.async.bulk.{destination}.global.mbarrier::complete_tx::bytes"

@@ -7,6 +7,7 @@ has a row for each of 64 places in K, and 64 of M or N in a row.
 from functools import cache
 
 from ptx.instructions.operand_types import STEP_BYTES, SWIZZLE_BYTES, OperandTypes, ptx_type
+from ptx.instructions.threads import from_lane
 from ptx.language import Floats, Operation, b32, b64, device_function, f32, fold, instruction, registers
 
 ROWS = 64
@@ -29,6 +30,17 @@ commit = instruction("wgmma.commit_group.sync.aligned;")
 def descriptor(tile: int, byte: int) -> int:
     """Names a step of K in the tile at a shared address, which is a multiple of 1024."""
     return _join_words((tile >> 4) + (byte >> 4) + _UNUSED_LEADING_OFFSET, _HIGH_WORD)
+
+
+@device_function
+def handle_of(tile: int) -> int:
+    """A descriptor's low word. The shuffle puts it in a uniform register, whatever the address was computed from."""
+    return from_lane((tile >> 4) + _UNUSED_LEADING_OFFSET, 0)
+
+
+@device_function
+def descriptor_after(handle: int, byte: int) -> int:
+    return _join_words(handle + (byte >> 4), _HIGH_WORD)
 
 
 @device_function

@@ -28,6 +28,7 @@ from ptx.language.tuples import (
     fold,
     in_groups_of,
     odds,
+    only_value,
     repeated,
     stretched,
 )
@@ -56,6 +57,7 @@ __all__ = [
     "int64",
     "nothing",
     "odds",
+    "only_value",
     "only_where",
     "pred",
     "registers",

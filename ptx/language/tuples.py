@@ -95,6 +95,9 @@ def arrangement(pattern: Any) -> Operation:
 flatten = arrangement(lambda count: range(count))
 """All the registers of its arguments, in order."""
 
+only_value = arrangement(0)
+"""The register of a tuple that has just one."""
+
 evens = arrangement(lambda count: range(0, count, 2))
 odds = arrangement(lambda count: range(1, count, 2))
 

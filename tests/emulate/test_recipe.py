@@ -14,7 +14,9 @@ FP8_ROWS = Format("e4m3", global_scale="row")
         ("fp8_block", "sm_120", "fp8_block", "f8f6f4", 128),
         ("bf16", "sm_90", "bf16", "f16", None),
         ("fp16", "sm_100", "fp16", "f16", None),
-        (INT4, "sm_90", "bf16", "fma", 32),
+        (INT4, "sm_90", "bf16", "f16", None),
+        (Format("int12", block=(1, 32)), "sm_90", "bf16", "fma", 32),
+        ("uint4_g128", "sm_120", "bf16", "f16", None),
         (Format("int4", block=(1, 32), decode_to="bf16"), "sm_100", "bf16", "f16", None),
         (FP8_ROWS, "sm_90", FP8_ROWS, "wgmma_fp8", 128),
     ],
@@ -26,7 +28,7 @@ def test_default_recipes(weights, arch, activations, accumulator, promote_every)
 
 
 def test_a_recipe_says_how_it_sums():
-    assert str(resolve_recipe(None, INT4, "sm_90")) == (
+    assert str(resolve_recipe(Recipe(accumulator="fma"), INT4, "sm_90")) == (
         "activations bf16; sums by fma (FMAs in order of K, rounded to nearest in float32); "
         "promoted to float32 every 32 of K"
     )

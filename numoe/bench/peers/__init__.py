@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from numoe.bench.cases import GGUF_MIXES
+
 if TYPE_CHECKING:
     import torch
 
@@ -17,8 +19,15 @@ _CLASSES = {  # By name, since each needs libraries of its own.
     "deepgemm": "deepgemm:DeepGemmPeer",
     "torch": "torch_grouped:TorchPeer",
     "per_expert": "per_expert:PerExpertPeer",
+    "humming": "humming_kernels:HummingPeer",
 }
-NAMES, GGUF_NAMES = ("vllm", "deepgemm", "torch"), ("per_expert",)
+NAMES = tuple(_CLASSES)
+WITHOUT_COMPILING = {"torch", "per_expert"}
+BY_FORMAT: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("fp8_block", "bf16", "fp16"), ("vllm", "deepgemm", "torch")),
+    **dict.fromkeys(("mxfp4", "int4_g32", "int4_g128"), ("humming",)),
+    **dict.fromkeys(GGUF_MIXES, ("per_expert",)),
+}
 
 
 class Pipeline(Protocol):

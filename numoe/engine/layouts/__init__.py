@@ -22,7 +22,7 @@ class WeightLayout(ABC):
 
     @abstractmethod
     def unpack(self, packed: Encoded, memory: Place) -> Encoded:
-        """In the plain layout, on the host."""
+        """The same values in the plain layout, on the host."""
 
     def of(self, matrix: StoredMatrix, memory: Place) -> Encoded:
         """The matrix as it is now. It keeps one copy for each layout and device."""

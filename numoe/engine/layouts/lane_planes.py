@@ -6,7 +6,7 @@ from numoe.arrays.host import host_array, host_tensor
 from numoe.arrays.place import Place
 from numoe.arrays.tensor import Encoded
 from numoe.engine.layouts import WeightLayout
-from numoe.ops.fma.arguments import packed_bytes
+from numoe.ops.arguments import packed_bytes
 from numoe.ops.fma.layout import pack, unpack
 
 

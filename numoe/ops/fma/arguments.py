@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from emulate.formats.ggml import FLOAT_TYPES
 from numoe.arrays.tensor import Encoded, Tensor
-from numoe.ops.arguments import StridedMatrix, strided_matrix
+from numoe.ops.arguments import StridedMatrix, packed_bytes, strided_matrix
 from numoe.ops.fma.layout import TILE
 from numoe.ops.program import pointer
 from numoe.ops.values import read_float
@@ -44,13 +42,6 @@ class GemvSizes(NamedTuple):
 def prefetch_distance(type_name: str) -> int:
     """More in flight only lengthens the queues."""
     return 1 if type_name in FLOAT_TYPES else 2
-
-
-def packed_bytes(data: Tensor) -> Tensor:
-    """All the bytes of a packed matrix, whose tensor has the shape and the type of the stored one."""
-    expert_stride, row_stride, _ = data.strides
-    shape = *data.shape[:2], row_stride
-    return data._replace(shape=shape, strides=(expert_stride, row_stride, 1), dtype=np.dtype(np.uint8))
 
 
 class GemvWeights(NamedTuple):

@@ -174,7 +174,7 @@ def _persistent_loop(stream: WeightStream, block: GemvBlock, epilogue: Operation
     def run(
         matrices: _Matrices, sizes: GemvSizes, x: DenseRows, sources: int, groups: Groups, out: StridedMatrix
     ) -> None:
-        schedule = start_schedule(most_tokens, quotient(sizes.tiles + block_tiles - 1, block_tiles))
+        schedule = start_schedule(most_tokens, most_tokens, quotient(sizes.tiles + block_tiles - 1, block_tiles))
         wait_for_previous_kernel()
         let_next_kernel_start()
         while True:

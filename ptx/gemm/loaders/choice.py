@@ -1,12 +1,12 @@
 """Which loaders a configuration takes."""
 
 from ptx.gemm.config import GemmConfig
-from ptx.gemm.loaders import cp_async, scales, tma, tokens
+from ptx.gemm.loaders import cp_async, scales, strips, tma, tokens
 from ptx.gemm.loaders.hooks import LoadTokens, WeightLoader
 
 
 def weight_loader(config: GemmConfig) -> WeightLoader:
-    return {"tma": tma, "cp_async": cp_async}[config.loader].weight_loader(config)
+    return {"tma": tma, "cp_async": cp_async, "strips": strips}[config.loader].weight_loader(config)
 
 
 def token_loader(config: GemmConfig) -> LoadTokens:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from ptx.gemm.arguments import Operands, Tokens, Weights
+from ptx.gemm.arguments import Operands, Tokens
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
 
@@ -31,19 +31,12 @@ class FindScales(Protocol):
         """Runs once for a tile."""
 
 
-class FetchScales(Protocol):
-    def __call__(self, found: Any, byte: int, tile: Tile, weights: Weights, thread: int) -> Any:
-        """Runs before the stage is free."""
-
-
 class PutScales(Protocol):
-    def __call__(self, fetched: Any, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None: ...
+    def __call__(self, found: Any, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None: ...
 
 
 class ScaleLoader(NamedTuple):
-    """Scales that the token warps bring along. Each hook gets the result of the one before."""
+    """Scales that the token warps bring along. `put` gets the result of `find`."""
 
     find: FindScales
-    fetch: FetchScales
     put: PutScales
-    stores: bool = False  # Whether `put` makes plain stores, and not only copies.

@@ -1,42 +1,31 @@
-"""The scales that the token warps bring: the tokens' own, or those of weights that are decoded."""
+"""The tokens' scales, which the token warps bring along."""
 
-from typing import Any
-
-from ptx.gemm.arguments import Tokens, Weights
+from ptx.gemm.arguments import Tokens
 from ptx.gemm.config import WORD_SCALES, GemmConfig
-from ptx.gemm.decoders.table import decoder_for
 from ptx.gemm.layout import place_in_atom
 from ptx.gemm.loaders.hooks import ScaleLoader
 from ptx.gemm.loaders.tokens import token_at
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
-from ptx.instructions.arithmetic import larger, smaller
-from ptx.instructions.memory import copy_4_bytes, copy_part_of_4_bytes, store_shared_int
+from ptx.instructions.arithmetic import larger, quotient, smaller
+from ptx.instructions.memory import copy_4_bytes, copy_part_of_4_bytes
 from ptx.instructions.operand_types import SWIZZLE_BITS, SWIZZLE_BYTES
 from ptx.language import Words, device_function, each, int32, select
 
 
 def scale_loader(config: GemmConfig) -> ScaleLoader | None:
-    if config.spec.promoted:
+    if config.spec.token_block_scales:
         return _float_scales(config)
-    if config.spec.block_scaled:
-        return _scale_words(config)
-    return _decoded_weights_scales(config) if config.spec.decoded else None
+    return _scale_words(config) if config.spec.block_scaled else None
 
 
 def _log2(power: int) -> int:
     return power.bit_length() - 1
 
 
-@device_function
-def _as_found(found: Any, byte: int, tile: Tile, weights: Weights, thread: int) -> Any:
-    return found
-
-
 def _float_scales(config: GemmConfig) -> ScaleLoader:
     """A stage has them as [k-block][token]."""
     tile_rows = config.shape.rows
-    row_bits = _log2(tile_rows)
     several_k_blocks = config.k_blocks > 1
     threads = config.warps.token_threads
     count = config.k_blocks * tile_rows
@@ -45,8 +34,8 @@ def _float_scales(config: GemmConfig) -> ScaleLoader:
     @device_function
     def find_one(offset: int, thread: int, tile: Tile, tokens: Tokens) -> int:
         scales = tokens.scales
-        block = (thread + offset) >> row_bits if several_k_blocks else 0
-        token = token_at((thread + offset) & (tile_rows - 1), tile, tokens)
+        block = quotient(thread + offset, tile_rows) if several_k_blocks else 0
+        token = token_at(thread + offset - block * tile_rows, tile, tokens)
         return scales.address + token * scales.row_stride + block * scales.block_stride
 
     @device_function
@@ -56,17 +45,18 @@ def _float_scales(config: GemmConfig) -> ScaleLoader:
     @device_function
     def put_one(offset: int, source: int, skipped: int, thread: int, bytes_left: int, stage: Stage, tile: Tile) -> None:
         entry = int32(thread + offset)
-        if count >= threads or entry < count:
-            past_end = several_k_blocks and bytes_left <= (entry >> row_bits) * SWIZZLE_BYTES
-            missing = past_end | (entry & (tile_rows - 1) >= tile.rows)
+        if count % threads == 0 or entry < count:
+            block = quotient(entry, tile_rows) if several_k_blocks else 0
+            past_end = several_k_blocks and bytes_left <= block * SWIZZLE_BYTES
+            missing = past_end | (entry - block * tile_rows >= tile.rows)
             copy_4_bytes(stage.metadata() + config.shared.token_scales + 4 * entry, source + skipped, missing)
 
     @device_function
-    def put(fetched: Words, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None:
+    def put(found: Words, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None:
         skipped = (byte >> SWIZZLE_BITS) * tokens.scales.block_stride
-        each(put_one, offsets, fetched, skipped, thread, int32(tile.k_end - byte), stage, tile)
+        each(put_one, offsets, found, skipped, thread, int32(tile.k_end - byte), stage, tile)
 
-    return ScaleLoader(find, _as_found, put)
+    return ScaleLoader(find, put)
 
 
 def _scale_words(config: GemmConfig) -> ScaleLoader:
@@ -90,55 +80,11 @@ def _scale_words(config: GemmConfig) -> ScaleLoader:
             copy_part_of_4_bytes(target + 4 * atom_rows * word, source + WORD_SCALES * word, size)
 
     @device_function
-    def put(fetched: int, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None:
+    def put(found: int, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None:
         row = int32(thread & (tile_rows - 1))
         place = row // atom_rows * config.atom_bytes + 4 * place_in_atom(row & (atom_rows - 1), atom_rows)
         scales_left = select(row < tile.rows, int32((tile.k_end - byte) >> byte_bits), 0)
         target = int32(stage.metadata() + config.shared.token_scales + place)
-        each(put_word, word_offsets, thread, target, fetched + (byte >> byte_bits), scales_left)
+        each(put_word, word_offsets, thread, target, found + (byte >> byte_bits), scales_left)
 
-    return ScaleLoader(find, _as_found, put)
-
-
-def _decoded_weights_scales(config: GemmConfig) -> ScaleLoader:
-    """Their rows are seldom aligned, so they are read one by one.
-
-    A stage has them as bf16 pairs, in the order [four neighbours along K][row][4].
-    """
-    columns = config.shape.columns
-    across = config.shape.depth // config.spec.block
-    across_bits = _log2(across)
-    block_bits = _log2(config.spec.block)
-    offsets = tuple(range(0, columns, config.warps.token_threads // across))
-    decoder = decoder_for(config.spec)
-    load_scale = decoder.load_scale
-    widen_scale = decoder.widen_scale
-
-    @device_function
-    def find(tile: Tile, tokens: Tokens, thread: int) -> int:
-        return 0
-
-    @device_function
-    def fetch_row(offset: int, row: int, address: int, stride: int, weights: Weights, live: bool) -> int:
-        row = smaller(row + offset, weights.columns - 1) >> weights.scale_row_bits
-        return load_scale(0, address + row * stride, live)
-
-    @device_function
-    def fetch(found: int, byte: int, tile: Tile, weights: Weights, thread: int) -> Words:
-        scales = select(tile.column_tile & weights.gated, weights.second.scales, weights.first.scales)
-        depth = int32((byte >> 1) + ((thread & across - 1) << block_bits))
-        address = scales.address + tile.expert * scales.expert_stride
-        address += (depth >> weights.scale_depth_bits) * scales.block_stride
-        row = int32((tile.column_tile >> weights.gated) * columns + (thread >> across_bits))
-        return each(fetch_row, offsets, row, address, scales.row_stride, weights, 2 * depth < tile.k_end)
-
-    @device_function
-    def put_row(offset: int, code: int, address: int) -> None:
-        store_shared_int(address + 16 * offset, widen_scale(code))
-
-    @device_function
-    def put(fetched: Words, stage: Stage, byte: int, tile: Tile, tokens: Tokens, thread: int) -> None:
-        place = 16 * (((thread & across - 1) >> 2) * columns + (thread >> across_bits)) + 4 * (thread & 3)
-        each(put_row, offsets, fetched, int32(stage.metadata() + config.shared.weight_scales + place))
-
-    return ScaleLoader(find, fetch, put, stores=True)
+    return ScaleLoader(find, put)

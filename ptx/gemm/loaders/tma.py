@@ -47,7 +47,7 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
     spec = config.spec
     swap_ab = config.shape.swap_ab
     permuted = config.permuted
-    promoted = spec.promoted
+    float_scales = spec.weight_block_scales
     block_scaled = spec.block_scaled
     tile_rows = config.shape.rows
     boxes = tuple(range(config.panels * config.k_blocks))
@@ -82,7 +82,7 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
             )
         else:
             load_box(target, box.tensor_map, (byte, box.column, expert), barrier, policy)
-        if promoted:
+        if float_scales:
             source = box.scale_row + (byte >> SWIZZLE_BITS) * box.scale_stride
             copy_4_bytes(stage.metadata() + PANEL_SCALES + 4 * index, source, box.outside | (byte >= end))
 

@@ -57,11 +57,11 @@ def token_loader(config: GemmConfig, scales: ScaleLoader | None) -> LoadTokens:
     row_offsets = tuple(range(0, config.chunk_rows, config.warps.token_threads // LANES_TO_A_ROW))
     comes_by_tma = box_test(config)
     scaled = scales is not None
-    find_scales, fetch_scales, put_scales, stores = scales or ScaleLoader(nothing, nothing, nothing)
+    find_scales, put_scales = scales or ScaleLoader(nothing, nothing)
 
     @device_function
     def token_of(offset: int, row: int, tile: Tile, tokens: Tokens) -> int:
-        return token_at((row + offset) & (tile_rows - 1), tile, tokens)
+        return token_at(row + offset, tile, tokens)
 
     @device_function
     def find_chunk(first: int, row: int, tile: Tile, tokens: Tokens) -> _Chunk:
@@ -96,18 +96,12 @@ def token_loader(config: GemmConfig, scales: ScaleLoader | None) -> LoadTokens:
             found_scales = find_scales(tile, tokens, thread)
         byte = tile.k_start
         while byte < tile.k_end:
-            if scaled:
-                fetched = fetch_scales(found_scales, byte, tile, operands.weights, thread)
             stage.wait_empty()
             if not comes_by_tma(tile, operands, tile_rows):
                 each(copy_chunk, chunks, found_chunks, thread, byte, stage, tile, tokens)
             if scaled:
-                put_scales(fetched, stage, byte, tile, tokens, thread)
-            if stores:
-                mbarrier.hold_for_copies(stage.landed())
-                mbarrier.arrive(stage.landed())
-            else:
-                mbarrier.arrive_after_copies(stage.landed())
+                put_scales(found_scales, stage, byte, tile, tokens, thread)
+            mbarrier.arrive_after_copies(stage.landed())
             stage = stage.next()
             byte = int32(byte + config.stage_k_bytes)
         return stage

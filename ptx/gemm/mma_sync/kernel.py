@@ -119,7 +119,7 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
     fragments = tuple(range(fragments_per_warp(config.shape)))
     by_panel = in_groups_of(config.panel_columns // 2)
     read_scales = wide.scale_reader(config)
-    finish = wide.finisher(config, epilogue)
+    load_global_scales, finish = wide.finisher(config, epilogue)
 
     @device_function
     def scales_of(a_row: int, b_row: int, stage: Stage) -> Floats:
@@ -136,7 +136,8 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
     def finish_rows(sums: Floats, first_row: int, pair: int, tile: Tile, operands: Operands, results: Results) -> None:
         first, second = by_panel(sums)
         row = int32(first_row + (lane_index() >> 2))
-        finish((WideFragment(first), WideFragment(second)), row, pair, tile, operands, results)
+        scales = load_global_scales(row, pair, tile, operands)
+        finish((WideFragment(first), WideFragment(second)), scales, row, pair, tile, operands, results)
 
     @device_function
     def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:

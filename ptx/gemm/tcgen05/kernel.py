@@ -206,7 +206,7 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
     zeros = repeated(config.panel_columns // 2)
     fragment_of, read, promote = _drain(config)
     read_scales = wide.scale_reader(config)
-    finish = wide.finisher(config, epilogue)
+    load_global_scales, finish = wide.finisher(config, epilogue)
 
     @device_function
     def consume(
@@ -231,7 +231,8 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
             second = read(accumulator.next(), memory, warp)
             accumulator = accumulator.next().next()
         if FRAGMENT_ROWS * fragment_of(warp) < tile.rows:
-            finish((WideFragment(first), WideFragment(second)), row, tile.column_tile, tile, operands, results)
+            scales = load_global_scales(row, tile.column_tile, tile, operands)
+            finish((WideFragment(first), WideFragment(second)), scales, row, tile.column_tile, tile, operands, results)
         return stage, accumulator
 
     return consume

@@ -1,6 +1,5 @@
 """Hopper's warps and shared memory. This file needs no CUDA extra."""
 
-from emulate.integers import ceil_div
 from ptx.gemm.config import (
     FRAGMENT_ROWS,
     HEADER_BYTES,
@@ -12,31 +11,36 @@ from ptx.gemm.config import (
     shared_layout,
     token_warps,
 )
-from ptx.gemm.decoders.table import decoder_entry
 from ptx.gemm.spec import GemmSpec
 from ptx.targets import Target
 
 _WARPGROUP_ROWS = 64
+_FEWEST_TOKEN_WARPS = 2  # Together they must copy the eight rows that a swizzle spans.
 
 
 def takes(spec: GemmSpec) -> bool:
     if spec.decoded:
-        return decoder_entry(spec) is not None
+        return spec.tokens == spec.weights and spec.promoted == spec.token_block_scales == (spec.tokens == "e4m3")
     return spec.on_plain_tensor_cores and not spec.block_scaled
+
+
+def _registers(shape: TileShape) -> tuple[int, int] | None:
+    """For tiles with many sums, by how many warpgroups share them."""
+    if not shape.swap_ab:
+        return 224, 32
+    warpgroups = shape.columns // (_WARPGROUP_ROWS * shape.fragments)
+    return {2: (216, 40), 3: (136, 32)}.get(warpgroups) if shape.fragments * shape.rows > 64 else None
 
 
 def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) -> GemmConfig:
     """Each warpgroup has 64 rows of the M side. Where those are tokens, they meet two panels of weights."""
-    end = HEADER_BYTES + spec.promoted * float_scale_bytes(spec, shape)
-    fields = {"metadata_bytes": end}
-    if decoder := decoder_entry(spec):  # Its scales are widened to bf16 pairs.
-        scale_bytes = 4 * shape.columns * ceil_div(shape.depth, spec.block)
-        fields = {"weight_scales": end, "metadata_bytes": end + scale_bytes, "tail_bytes": decoder.table_bytes}
+    metadata_bytes = HEADER_BYTES + spec.token_block_scales * float_scale_bytes(spec, shape)
+    table_bytes = spec.packing.table_bytes if spec.packing else 0
     warps = WarpRoles(
-        consumers=(shape.columns if shape.swap_ab else shape.rows) // FRAGMENT_ROWS,
-        token_warps=token_warps(shape),
-        helpers=1,  # The fence warp.
-        registers=None if shape.swap_ab else (224, 32),
+        consumers=(shape.columns if shape.swap_ab else shape.rows) // (FRAGMENT_ROWS * shape.fragments),
+        token_warps=_FEWEST_TOKEN_WARPS if shape.by_warp else token_warps(shape),  # Fewer leave more registers.
+        helpers=int(not shape.by_warp),  # The fence warp.
+        registers=_registers(shape),
     )
     return GemmConfig(
         target=target,
@@ -45,11 +49,11 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
         mainloop="wgmma",
         loader=loader,
         warps=warps,
-        shared=shared_layout(spec, shape, **fields),
+        shared=shared_layout(spec, shape, metadata_bytes=metadata_bytes, tail_bytes=table_bytes),
         panels=1 if shape.swap_ab else 2,
         permuted=not shape.swap_ab,
-        chunk_rows=min(shape.rows, _WARPGROUP_ROWS),
-        async_reads=True,
+        chunk_rows=min(shape.row_step, _WARPGROUP_ROWS),
+        async_reads=not shape.by_warp,
         maps_tokens=loader == "tma" and not shape.swap_ab,
-        early_terms=not (spec.decoded and spec.weight_bits == 8 and shape.rows >= 32),
+        early_terms=warps.registers is None,
     )

@@ -1,112 +1,113 @@
-"""The mainloop for weights whose scales Hopper's tensor cores cannot apply.
+"""The mainloop for weights that Hopper's tensor cores cannot take as they are stored.
 
-The codes stay as they are stored. Each consumer decodes its rows into registers, as the bf16 A operand of `wgmma`.
+Each warpgroup decodes 64 rows of a slab into registers, as the A operand of `wgmma`, and multiplies them by the tile's
+tokens. While it waits for the product, another warpgroup decodes.
 """
 
 from collections.abc import Callable
 
-from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
-from ptx.gemm.decoders.table import decoder_for
-from ptx.gemm.fragments import SwappedFragment, a_fragments
-from ptx.gemm.layout import swizzled
+from ptx.gemm.arguments import Weights
+from ptx.gemm.config import GemmConfig
+from ptx.gemm.decoded import DecodedFragments
+from ptx.gemm.decoders.packing import STRIP_ROWS
+from ptx.gemm.decoders.reading import place_of_row, row_decoder
+from ptx.gemm.fragments import a_fragments, next_fragment_first
 from ptx.gemm.pipeline import Stage
-from ptx.instructions import wgmma
-from ptx.instructions.arithmetic import bf16_pair_product
-from ptx.instructions.memory import load_shared_4_ints, store_shared_4_ints
-from ptx.instructions.operand_types import STEP_BYTES, SWIZZLE_BYTES
-from ptx.instructions.threads import lane_index, thread_index
+from ptx.gemm.scheduler import Tile
+from ptx.gemm.wgmma.products import Slab, is_left_running, slab_product
+from ptx.instructions import tma, wgmma
+from ptx.instructions.memory import load_int, store_shared_int
+from ptx.instructions.threads import thread_index
 from ptx.language import (
     Floats,
+    Whole,
     Words,
     device_function,
     each,
-    flatten,
     float32,
     fold,
+    in_groups_of,
     int32,
-    nothing,
     repeated,
     shared_memory,
-    stretched,
 )
 
-_BATCH = 128  # Of K, decoded and multiplied at once.
-_BATCH_TOKEN_BYTES = 2 * _BATCH
-_STEPS = tuple(range(_BATCH_TOKEN_BYTES // STEP_BYTES))
-_PAIR_SPAN = 8  # A thread has one pair of each so many values of a row.
+_STRIP_BITS = STRIP_ROWS.bit_length() - 1
 
 
-def table_writer(config: GemmConfig) -> Callable[[], None]:
-    """The whole block fills the decoder's table, if there is one."""
-    table_word = decoder_for(config.spec).table_word if config.spec.decoded else None
-    if table_word is None:
-        return nothing
-    start = config.shared.tail
-
-    @device_function
-    def write() -> None:
-        for place in range(start + 16 * thread_index(), config.shared.total_bytes, 16 * config.warps.threads):
-            word = table_word(place - start)
-            store_shared_4_ints(shared_memory() + place, (word, word, word, word))
-
-    return write
+_Sums = tuple[Floats, ...]  # For each fragment.
 
 
-def decoding_mainloop(config: GemmConfig) -> Callable[[Stage, int, int], tuple[Stage, SwappedFragment]]:
-    shape = config.shape
+def table_copier(config: GemmConfig) -> Callable[[Weights], None]:
+    """The whole block brings the decoder's table, if there is one. Two matrices of one launch have the same."""
     shared = config.shared
-    batches = tuple(range(shape.depth // _BATCH))
-    batch_bytes = SWIZZLE_BYTES // len(batches)
-    chunks = tuple(range(0, batch_bytes, 16))
-    quads = tuple(range(_BATCH // config.spec.block // 4))
-    decode = decoder_for(config.spec).decode
-    for_each_pair = stretched(config.spec.block // _PAIR_SPAN)
-    multiply = wgmma.step(config.spec.operand_types(swap_ab=True), shape.rows, accumulate=True, a_in_registers=True)
+
+    @device_function
+    def copy(weights: Weights) -> None:
+        if shared.tail_bytes > 0:
+            for place in range(4 * thread_index(), shared.tail_bytes, 4 * config.warps.threads):
+                store_shared_int(shared_memory() + shared.tail + place, load_int(weights.first.scales.address + place))
+
+    return copy
+
+
+def decoding_mainloop(config: GemmConfig) -> Callable[[Stage, Tile, Words], tuple[Stage, DecodedFragments]]:
+    shape = config.shape
+    packing = config.spec.packing
+    assert packing is not None
+    record_bytes = packing.record_bytes
+    promoted = config.spec.promoted
+    slabs = tuple(range(config.k_blocks))
+    slab_k_bytes = config.stage_k_bytes // len(slabs)
+    decode = row_decoder(packing)
+    product = slab_product(config)
     wait = wgmma.wait(shape.rows)
-    zeros = repeated(shape.rows // 2)
+    overlaps = is_left_running(config)
+    name_tokens = int32 if shape.by_warp else wgmma.handle_of
+    by_fragment = in_groups_of(2)
+    values = shape.rows // 2
+    zeros = repeated(shape.fragments, values)
+    first_to_last = next_fragment_first(shape.fragments, values)
 
     @device_function
-    def chunk_pairs(chunk: int, batch: int, row: int, stage: Stage) -> Words:
-        words = load_shared_4_ints(stage.operands() + swizzled(row, batch * batch_bytes + chunk))
-        return decode(words, int32(shared_memory() + shared.tail))
+    def decode_row(row: int, slab: Slab) -> Words:
+        record = int32(slab.records + (row >> _STRIP_BITS) * len(slabs) * record_bytes)
+        return decode(record, place_of_row(row), slab.exists, int32(shared_memory() + config.shared.tail))
 
     @device_function
-    def four_scales(quad: int, batch: int, row: int, stage: Stage) -> Words:
-        place = (batch * len(quads) + quad) * shape.columns + row
-        return load_shared_4_ints(stage.metadata() + shared.weight_scales + 16 * place)
+    def add_fragment(sums: _Sums, rows: Words, slab: Slab) -> _Sums:
+        weights = a_fragments(each(decode_row, rows, slab))
+        return first_to_last(sums, product(sums[0], weights, slab))
 
     @device_function
-    def row_pairs(row: int, batch: int, stage: Stage) -> Words:
-        codes = each(chunk_pairs, chunks, batch, row, stage)
-        scales = each(four_scales, quads, batch, row, stage)
-        return each(bf16_pair_product, flatten(codes), for_each_pair(scales))
-
-    @device_function
-    def add_step(sums: Floats, step: int, weights: Words, tokens: int) -> Floats:
-        k_block = tokens + (step >> 2) * shape.rows * SWIZZLE_BYTES
-        return multiply(sums, weights, wgmma.descriptor(k_block, (step & 3) * STEP_BYTES))
-
-    @device_function
-    def add_batch(sums: Floats, batch: int, row: int, stage: Stage, bytes_left: int) -> Floats:
-        if batch == 0 or batch * _BATCH_TOKEN_BYTES < bytes_left:
-            weights = a_fragments(each(row_pairs, (row, int32(row + 8)), batch, stage))
-            tokens = int32(stage.operands() + shared.weight_bytes + batch * _BATCH_TOKEN_BYTES * shape.rows)
-            wgmma.fence()
-            sums = fold(add_step, sums, _STEPS, weights, tokens)
-            wgmma.commit()
-            sums = wait(sums)
+    def add_slab(sums: _Sums, index: int, rows: Whole, stage: Stage, tokens: int, bytes_left: int, tile: Tile) -> _Sums:
+        slab = Slab(
+            int32(stage.operands() + index * record_bytes),
+            tokens,
+            index * slab_k_bytes * shape.rows,
+            int32(stage.metadata() + config.shared.token_scales + 4 * index * shape.rows),
+            index == 0 or index * slab_k_bytes < bytes_left,
+            tile.rows,
+        )
+        if slab.exists or not promoted:  # A chain adds zeros instead, as a branch would end its overlap.
+            sums = fold(add_fragment, sums, by_fragment(rows.items), slab)
         return sums
 
     @device_function
-    def mainloop(stage: Stage, bytes_left: int, warp: int) -> tuple[Stage, SwappedFragment]:
+    def mainloop(stage: Stage, tile: Tile, rows: Words) -> tuple[Stage, DecodedFragments]:
         sums = zeros(float32(0))
-        row = int32(FRAGMENT_ROWS * warp + (lane_index() >> 2))
+        bytes_left = tile.k_bytes()
         while bytes_left > 0:
+            tokens = name_tokens(int32(stage.operands() + config.shared.weight_bytes))
             stage.wait_full()
-            sums = fold(add_batch, sums, batches, row, stage, bytes_left)
+            sums = fold(add_slab, sums, slabs, Whole(rows), stage, tokens, bytes_left, tile)
+            if overlaps:
+                sums = each(wait, sums)
+            if shape.by_warp:  # The assembler may move `mma.sync`, and so the end of its loads, past the release.
+                tma.fence_async_proxy()
             stage.release()
             stage = stage.next()
             bytes_left = int32(bytes_left - config.stage_k_bytes)
-        return stage, SwappedFragment(sums)
+        return stage, DecodedFragments(sums)
 
     return mainloop

@@ -11,16 +11,16 @@ A stage goes round: empty, landed (the producers have arrived), full (after the 
 from collections.abc import Callable
 from typing import Any
 
-from ptx.gemm import swapped, wide
+from ptx.gemm import decoded, swapped, wide
 from ptx.gemm.arguments import Groups, Operands, Results
 from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
-from ptx.gemm.epilogues import SwappedEpilogue, WideEpilogue
+from ptx.gemm.epilogues import DecodedEpilogue, SwappedEpilogue, WideEpilogue
 from ptx.gemm.fragments import SwappedFragment, WideFragment
 from ptx.gemm.pipeline import Stage, fence_each_stage, pass_over, register_handoff
 from ptx.gemm.producers import producers
 from ptx.gemm.ragged import ragged_axis
 from ptx.gemm.scheduler import Tile
-from ptx.gemm.wgmma.decoding import decoding_mainloop, table_writer
+from ptx.gemm.wgmma.decoding import decoding_mainloop, table_copier
 from ptx.instructions import wgmma
 from ptx.instructions.memory import finish_copies
 from ptx.instructions.operand_types import SWIZZLE_BYTES
@@ -35,13 +35,13 @@ def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
     warps = config.warps
     operands_type: Any
     operands_type, open_pipeline, first_schedule, load_weights, load_tokens = producers(config, warps.consumer_threads)
-    consume = _swapped_consumer(config, epilogue) if config.shape.swap_ab else _wide_consumer(config, epilogue)
+    consume = _consumer(config, epilogue)
     with_k_range = ragged_axis(config.spec).with_k_range
     take_registers, give_registers = register_handoff(config)
-    write_table = table_writer(config)
+    copy_table = table_copier(config)
 
     def kernel(operands: operands_type, groups: Groups, results: Results) -> None:
-        write_table()
+        copy_table(operands.weights)
         warp = warp_index()
         stage = open_pipeline(warp, operands, groups)
 
@@ -66,6 +66,12 @@ def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
     return kernel
 
 
+def _consumer(config: GemmConfig, epilogue: Any) -> Consumer:
+    if config.spec.decoded:
+        return _decoding_consumer(config, epilogue)
+    return _swapped_consumer(config, epilogue) if config.shape.swap_ab else _wide_consumer(config, epilogue)
+
+
 def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
     """For many rows. Each warpgroup multiplies 64 tokens by two panels of weights."""
     columns = config.panel_columns
@@ -75,7 +81,7 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
     wait_for_last_stage = wgmma.wait(columns, pending=2)
     zeros = repeated(columns // 2)
     read_scales = wide.scale_reader(config)
-    finish = wide.finisher(config, epilogue)
+    load_global_scales, finish = wide.finisher(config, epilogue)
 
     @device_function
     def token_tile(stage: Stage, warp: int) -> int:
@@ -133,16 +139,17 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
         if (warp >> 2) * wgmma.ROWS >= tile.rows:
             return pass_over(stage, bytes_left)
         row = int32(FRAGMENT_ROWS * warp + (lane_index() >> 2))
+        global_scales = load_global_scales(row, tile.column_tile, tile, operands)
         stage, sums = mainloop(stage, bytes_left, warp, row)
         if FRAGMENT_ROWS * warp < tile.rows:
-            finish(sums, row, tile.column_tile, tile, operands, results)
+            finish(sums, global_scales, row, tile.column_tile, tile, operands, results)
         return stage
 
     return consume
 
 
 def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer:
-    """For few rows, or weights that are decoded. Each warpgroup multiplies 64 rows of weights by all the tokens."""
+    """For few rows. Each warpgroup multiplies 64 rows of weights by all the tokens."""
     shape = config.shape
     promoted = config.spec.promoted
     k_blocks = tuple(range(config.k_blocks))
@@ -160,7 +167,7 @@ def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer
         return product(sums, int32(weights), int32(tokens))
 
     @device_function
-    def plain_mainloop(stage: Stage, bytes_left: int, warp: int) -> tuple[Stage, SwappedFragment]:
+    def mainloop(stage: Stage, bytes_left: int, warp: int) -> tuple[Stage, SwappedFragment]:
         sums = SwappedFragment(zeros(float32(0)))
         partials = zeros_for_each_k_block(float32(0))
         while bytes_left > 0:
@@ -178,14 +185,29 @@ def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer
             bytes_left = int32(bytes_left - config.stage_k_bytes)
         return stage, sums
 
-    mainloop = decoding_mainloop(config) if config.spec.decoded else plain_mainloop
-
     @device_function
     def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
         bytes_left = tile.k_bytes()
         terms = load_terms(tile, warp, operands)
         stage, sums = mainloop(stage, bytes_left, warp)
         finish(sums, terms, tile, operands, results)
+        return stage
+
+    return consume
+
+
+def _decoding_consumer(config: GemmConfig, epilogue: DecodedEpilogue) -> Consumer:
+    """For packed weights. Each warpgroup decodes its rows into registers, and multiplies them by all the tokens."""
+    rows_of = decoded.row_chooser(config)
+    mainloop = decoding_mainloop(config)
+    load_terms, finish = decoded.finisher(config, epilogue)
+
+    @device_function
+    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
+        rows = rows_of(warp)
+        terms = load_terms(rows, tile, operands.weights)
+        stage, sums = mainloop(stage, tile, rows)
+        finish(sums, terms, rows, tile, operands, results)
         return stage
 
     return consume

@@ -20,11 +20,11 @@ def test_a_weight_is_its_exact_value_rounded_once_to_bf16(name, size):
     np.testing.assert_array_equal(decode_to_bf16(matrix, 1, 4), expected)
 
 
-def test_a_product_just_off_a_tie_is_not_rounded_through_float32():
+def test_a_product_is_its_float32_value_rounded_to_bf16():
     scale = F32((1 + 11 * 2.0**-8) / 7)
     assert F32(7) * scale == 1 + 11 * 2.0**-8 > 7 * float(scale)
     matrix = QuantizedArray(np.int8([[7]]), F32([[scale]]), Format("int4", block=(1, 1)))
-    assert_bits(decode_to_bf16(matrix, 0, 1), F32([[1 + 10 * 2.0**-8]]))
+    assert_bits(decode_to_bf16(matrix, 0, 1), F32([[1 + 12 * 2.0**-8]]))
 
 
 def test_a_weight_beyond_bf16_is_infinite():

@@ -11,7 +11,7 @@ from emulate.formats import Format, resolve_format
 from emulate.formats.decoding import decode_to_bf16
 from emulate.formats.quantizers import dequantize, quantize
 from emulate.layer import steps
-from emulate.recipe import Recipe, gemm_arithmetic, resolve_recipe
+from emulate.recipe import Recipe, is_decoded_by_default, resolve_recipe
 from emulate.reference import oracle
 from emulate.reference.bounds import gemm_bound
 from tests.emulate.support import BF16, F32, FP16, WEIGHT_FORMATS, assert_bits, exact_fma, normal
@@ -59,7 +59,7 @@ OFFSETS = np.int32([1, 4, 4, 10])  # Rows before and after the groups, and an em
         ("fp8_block", Recipe(promote_every=96), [0, 96, 128, 192, 256, 288, 352]),
         ("fp8_block", Recipe(accumulator="mma_fp8_sm90"), [0, 128, 256, 352]),
         ("fp8_block", Recipe(activations=Format("e5m2", block=(1, 200), scale="e8m0")), [0, 128, 200, 256, 352]),
-        ("fp8_block", Recipe(activations="bf16"), [0, 128, 256, 352]),
+        ("fp8_block", Recipe(activations="bf16", accumulator="fma"), [0, 128, 256, 352]),
         ("bf16", Recipe(promote_every=256), [0, 256, 352]),
     ],
 )
@@ -83,11 +83,7 @@ def test_a_16_bit_gemm_is_one_chain(format, dtype):
     assert_bits(steps.grouped_gemm(a, b, OFFSETS, recipe)[4:10], emulate.mma(a.data[4:10], b.data[2]).astype(dtype))
 
 
-def decodes_to_bf16(format):
-    return gemm_arithmetic(format, resolve_recipe(None, format, "sm_90")).decodes_to_bf16
-
-
-@pytest.mark.parametrize("format", [*filter(decodes_to_bf16, WEIGHT_FORMATS.values())], ids=str)
+@pytest.mark.parametrize("format", [*filter(is_decoded_by_default, WEIGHT_FORMATS.values())], ids=str)
 def test_decoded_weights_are_summed_as_bf16_weights_are(format):
     a, b, recipe = operands(format, None)
     sums = emulate.mma(a.data[4:10], decode_to_bf16(b.matrix(2), 0, 288).astype(BF16))

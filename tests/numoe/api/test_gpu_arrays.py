@@ -215,6 +215,20 @@ def test_a_call_captured_by_cupy_keeps_its_scratch_to_itself():
     assert not any(array.get().any() for array in bystanders)
 
 
+def test_a_repeated_call_follows_its_arguments_and_is_refused_as_a_first_one_is():
+    layer, (ids, weights) = moved(small_layer("bf16"), cuda), map(cuda, slots(5))
+    memory = cuda(tokens(6)).flatten()
+    for x in memory[: 5 * H].view(5, H), memory[H:].view(5, H):
+        for factors in weights, weights.double(), weights.double(), torch._neg_view(weights), torch._neg_view(weights):
+            expected = numoe.fused_experts(x, layer.experts, ids, factors, backend="emulate")
+            assert_same_bits(numoe.fused_experts(x, layer.experts, ids, factors), expected)
+        assert_same_bits(layer(x), layer(x, backend="emulate"))
+    with pytest.raises(ValueError, match="x starts at an address that is no multiple of 16"):
+        layer(memory[1 : 5 * H + 1].view(5, H))
+    layer.experts.down.data.data = -layer.experts.down.data
+    assert_same_bits(layer(x), layer(x, backend="emulate"))
+
+
 def eventually(condition):
     deadline = time.monotonic() + 5
     while not condition() and time.monotonic() < deadline:

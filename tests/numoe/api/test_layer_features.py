@@ -222,6 +222,6 @@ def test_every_backend_gives_the_same_bits_stage_by_stage(any_backend, case):
 
 def test_kernels_name_the_matrix_that_they_cannot_take():
     pytest.importorskip("numba_cuda")
-    base, shared = small_layer(), make_experts(1, 32, ("bf16", "bf16", numoe.Format("nf4", block=(1, 32))))
-    with pytest.raises(ValueError, match="no kernel takes weights in nf4"):
+    base, shared = small_layer(), make_experts(1, 32, ("bf16", "bf16", numoe.Format("int12", block=(1, 32))))
+    with pytest.raises(ValueError, match="no kernel takes weights in int12"):
         numoe.MoELayer(base.router_weight, base.routing, base.experts, shared=shared)(tokens(1), backend="interpret")

@@ -37,7 +37,7 @@ def test_which_nvfp4_tiles_fit_on_sm_120(report):
     [
         ("sm_90", "bf16", 192 * 256),
         ("sm_90", "fp8_block", 192 * 128 + 4 * 64),  # The weights' float scales are among the 64 bytes.
-        ("sm_90", "mxfp4", 64 * 256 + 128 * (64 + 4 * 4)),  # Packed weights with a word for each scale; bf16 tokens.
+        ("sm_90", "mxfp4", 64 * 256 + 128 * 68 + 512),  # bf16 tokens, after packed weights that end on 1,024 bytes.
         ("sm_100", "mxfp4", 192 * 128 + 2 * 128 * 4 + 64),  # A byte for a weight; aligned atoms of 128 rows' scales.
     ],
 )

@@ -22,7 +22,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     arch = choose_backend(arguments.backend, None, None).arch
     trials = short_trials(arch, plan.FORMATS[arch], large=arguments.backend == "cuda")
-    trials |= plan.fma_trials(large=False)
+    trials |= plan.fma_trials(large=False) | plan.decoded_gguf_trials(arch, large=False)
     chosen = {name: trial for name, trial in trials.items() if arguments.only in name}
     failures = 0
     for name, trial in chosen.items():

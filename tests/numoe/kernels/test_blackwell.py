@@ -21,7 +21,7 @@ from emulate.routing import Routing
 from numoe.engine.emulated import as_network, as_shared_expert
 from numoe.selftest import inputs, plan
 from numoe.selftest.instructions import INSTRUCTIONS, disagreement, measure
-from numoe.selftest.trials import FusedExperts, Gemm
+from numoe.selftest.trials import FEATURES, GPT_OSS, FusedExperts, Gemm
 from numoe.testing import assert_same_bits
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
@@ -39,7 +39,7 @@ from tests.ptx.interpreter.forms import TRITONS_FORMS, forms_used
 ARCHS = ("sm_100", "sm_120")
 IN_CI = {
     "sm_100": {"bf16": "unsorted", "nvfp4": "narrow64", "fp8_block": "wide64", "mxfp8": "wide"},
-    "sm_120": {"mxfp8": "narrow16", "fp16": "narrow32", "mxfp4": "wide32", "nvfp4": "wide"},
+    "sm_120": {"mxfp8": "narrow16", "fp16": "narrow32", "mxfp4": "wide32", "nvfp4": "wide", "fp8_channel": "wide64"},
 }
 
 
@@ -102,9 +102,9 @@ def test_the_docs_name_each_form_beyond_triton():
 @each_pair
 @pytest.mark.slow
 def test_a_layer_with_every_feature_is_exact_and_within_its_bound(arch, format, tactic):
-    features = plan.features_of(arch, format)
+    features = FEATURES
     if tactic.startswith("wide"):  # Another activation would be another kernel.
-        features = tuple(feature for feature in features if feature != plan.GPT_OSS)
+        features = tuple(feature for feature in features if feature != GPT_OSS)
     sizes = {"tokens": 3, "experts": 2, "hidden": 96, "width": 32, "routing": Routing(top_k=1), "biased": False}
     trial = replace(plan.layer_trial(format, False), tactic=tactic, features=features, wild=False, **sizes)
     # Only one format has the router's GEMM, which is the same for all.

@@ -1,6 +1,8 @@
 """Choosing a tactic, the tuning file, and `numoe tune` with a stand-in for the GPU's clock."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -62,8 +64,8 @@ def test_a_tactic_that_cannot_run_is_an_error_if_forced_and_a_miss_if_tuned():
         choose(GPU, problem(wide=False), "wide")
     with pytest.raises(ValueError, match="'wide48' cannot run: it has no kernel for fp8_block on sm_90"):
         choose(GPU, problem(), "wide48")
-    with pytest.raises(ValueError, match="no kernel takes weights in int3 on sm_90"):
-        gemm_kernels("sm_90", Format("int3"))
+    with pytest.raises(ValueError, match="no kernel takes weights in int12 on sm_90"):
+        gemm_kernels("sm_90", Format("int12"))
 
 
 def test_between_near_entries_the_model_picks_one_of_their_winners():
@@ -103,7 +105,8 @@ def test_a_damaged_line_costs_no_other_and_is_kept(file, junk):
     file.write_bytes(junk + b"\n" + file.read_bytes())
     save("narrow32", 4096)
     assert (chosen(), chosen(4096)) == ("narrow16", "narrow32")
-    assert file.read_bytes().startswith(junk + b"\n") and [path.name for path in file.parent.iterdir()] == [file.name]
+    assert file.read_bytes().startswith(junk + b"\n")
+    assert {path.name for path in file.parent.iterdir()} <= {file.name, f"{file.name}.lock"}
 
 
 def test_a_file_saved_on_windows_still_hits(file):
@@ -182,3 +185,11 @@ def test_the_command_on_a_gpu(file):
     assert main(["tune", "--shape", "granite", "--tokens", "1", "2048"]) == 0
     few, many = (json.loads(line)["tactic"] for line in file.read_text().splitlines())
     assert few.startswith("unsorted") and many == "wide"
+
+
+def test_two_that_save_at_once_keep_both_entries(monkeypatch):
+    read_lines = tuning.read_lines
+    monkeypatch.setattr(tuning, "read_lines", lambda path: (read_lines(path), time.sleep(0.1))[0])
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(save, ("narrow8", "narrow16"), (512, 8192)))
+    assert (chosen(512), chosen(8192)) == ("narrow8", "narrow16")
