@@ -114,7 +114,10 @@ def finisher(config: GemmConfig, epilogue: WideEpilogue) -> tuple[LoadGlobalScal
     ) -> Floats:
         if column + offset >= columns:  # The branch also keeps the loads of all runs from needing registers at once.
             return sums
-        biases = for_each_n_row(each(_read_term, _WITHIN_RUN, column + offset, table, expert, columns, -0.0))
+        of_run = run_of(float32(-0.0))
+        if not is_scaled or table.address != 0:
+            of_run = each(_read_term, _WITHIN_RUN, column + offset, table, expert, columns, -0.0)
+        biases = for_each_n_row(of_run)
         if not is_scaled:
             return each(add, sums, biases)
         of_weights = for_each_n_row(each(float_from_lane, scales.weights, lane + offset // RUN))
