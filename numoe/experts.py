@@ -9,7 +9,7 @@ from emulate.checks import flag, integer
 from emulate.formats import Format, resolve_formats, stored_forms
 from emulate.recipe import Recipe, is_decoded_by_default
 from numoe.arrays import checks
-from numoe.arrays.composites import Referable, Replacements
+from numoe.arrays.composites import Referable, Replacements, constructed
 from numoe.arrays.jobs import entry_point, like_first
 from numoe.arrays.stored import StoredArray, store
 from numoe.arrays.tensor import BFLOAT16, Tensor, half
@@ -211,7 +211,7 @@ class Experts(Referable):
     def in_format(self, format: Formats, *, backend: str = "auto", arch: str | None = None) -> "Experts":
         """The same experts with their values quantised anew. A matrix that has its format already is kept."""
         matrices = [
-            old if old.format == new else quantize(_values_of(old), new, backend=backend, arch=arch)
+            old if _is_in(old.format, new) else quantize(_values_of(old), new, backend=backend, arch=arch)
             for old, new in zip(self.matrices, resolve_formats(format), strict=True)
         ]
         return Experts(*matrices, activation=self._activation, recipe=self._recipe_for(matrices), **self.biases)
@@ -246,7 +246,8 @@ class Experts(Referable):
         return {"gate_bias": self.gate_bias, "up_bias": self.up_bias, "down_bias": self.down_bias}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Experts, activation=self._activation, recipe=self.recipe, **self.biases), self.matrices
+        biases = dict(zip(self.biases, self.stored.biases, strict=True))
+        return constructed, (Experts, self.matrices, {"activation": self._activation, "recipe": self.recipe} | biases)
 
     def __repr__(self) -> str:
         count, width, hidden = self._gate.shape
@@ -308,6 +309,11 @@ def _values_of(matrix: Quantized) -> Any:
         return matrix.dequantize()
     stored = matrix.stored
     return stored.place.wrap(stored.data.read(stored.place, rows=True))
+
+
+def _is_in(stored: Format, wanted: Format) -> bool:
+    """Whether quantising anew could only lose: an INT4 preset takes fp16 scales as well as its own."""
+    return stored in stored_forms(wanted) and stored.block == wanted.block
 
 
 def _check_format(name: str, matrix: Quantized, wanted: Format) -> None:

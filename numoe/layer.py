@@ -1,6 +1,5 @@
 """A whole MoE layer: a router and its experts."""
 
-from functools import partial
 from typing import Any, Self
 
 from emulate.checks import integer
@@ -8,7 +7,7 @@ from emulate.recipe import Recipe
 from emulate.reference import oracle
 from emulate.routing import Routing
 from numoe.arrays import checks, locate
-from numoe.arrays.composites import Referable, Replacements
+from numoe.arrays.composites import Referable, Replacements, constructed
 from numoe.arrays.host import HOST, host_array
 from numoe.arrays.jobs import entry_point, like_first
 from numoe.arrays.place import Located, Place
@@ -225,7 +224,9 @@ class MoELayer(BaseLayer):
         return trace_stages(call, call.take_rows(tokens), plan.router, self.routing_function, plan, tactic)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(MoELayer, **self.options), (self.router_weight, self._routing, self._experts)
+        weight, _, *biases = self._router
+        options = dict(zip(self.options, (*biases, self._shared, self._shared_gate), strict=True))
+        return constructed, (MoELayer, (weight, self._routing, self._experts), options)
 
     def __repr__(self) -> str:
         shared = f" and the shared {self._shared!r}" if self._shared else ""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from numbers import Real
+from operator import methodcaller
 from typing import Any
 
 import ml_dtypes
@@ -11,10 +12,10 @@ import numpy as np
 
 from emulate.formats import Format, quantizers, resolve_format, stored_forms
 from numoe.arrays import checks, locate
-from numoe.arrays.composites import Composite, torch_sources
+from numoe.arrays.composites import Composite, constructed, torch_sources
 from numoe.arrays.host import host_tensor
 from numoe.arrays.jobs import Job, entry_point
-from numoe.arrays.place import Place, kernel_dtype
+from numoe.arrays.place import Place
 from numoe.arrays.readers import Readers
 from numoe.arrays.stored import StoredArray, StoredMatrix, as_dtype, store, store_result
 from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, Encoded, Tensor, half
@@ -106,16 +107,9 @@ class Quantized(Composite):
             source.announced_writes += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy must not inherit addresses. FP8 goes as bytes, since pickle cannot restore torch's FP8 tensors.
-        def plain(array: StoredArray | None) -> Any:
-            if array is None:
-                return None
-            tensor = array.read(array.place)
-            return array.place.wrap(tensor._replace(dtype=kernel_dtype(tensor.dtype)))
-
         stored = self.stored
-        rebuild = partial(Quantized, global_scale=plain(stored.global_scale), zero_points=plain(stored.zero_points))
-        return rebuild, (plain(stored.data), plain(stored.scales), self.format)
+        options = {"global_scale": stored.global_scale, "zero_points": stored.zero_points}
+        return constructed, (Quantized, (stored.data, stored.scales, self.format), options)
 
     def __repr__(self) -> str:
         return f"<Quantized {self.format} {checks.show(self.shape)} on {self.stored.place}>"
@@ -301,7 +295,7 @@ def _check_global_scale(value: Any, format: Format, shape: tuple[int, ...], besi
         return store_result("global_scale", beside, beside.copy_of(np.full(needed, value, FLOAT32)))
     stored, rank = checks.check_stored("global_scale", value, None, beside).read_as(FLOAT32), len(needed)
     if math.prod(stored.shape) == 1:
-        return stored.viewed(lambda tensor: tensor._replace(shape=needed, strides=(0,) * rank))
+        return stored.viewed(methodcaller("_replace", shape=needed, strides=(0,) * rank))
     if stored.shape[:rank] == needed and math.prod(stored.shape[rank:]) == 1:
         return stored.viewed(partial(_first_axes, count=rank))
     if rank == 1 and stored.shape == (*needed, 2) and _halved_scale_shape(format, shape):  # Gate's and up's.

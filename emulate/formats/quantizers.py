@@ -47,7 +47,7 @@ class QuantizedArray(NamedTuple):
         return self.format.tensor_shape(self.data.shape)
 
     def check_complete(self) -> None:
-        """Raises ValueError if a part is missing, since the codes would stand for other values without it."""
+        """Raises ValueError if a part is missing or impossible, since the codes would stand for other values."""
         format = self.format
         for name, needed, part in (
             ("scales", format.block, self.scales),
@@ -56,6 +56,8 @@ class QuantizedArray(NamedTuple):
         ):
             if needed and part is None:
                 raise ValueError(f"a tensor in the format {format} came without its {name}")
+        if self.zero_points is not None:
+            check_codes("a zero point", self.zero_points, format)
 
     def matrix(self, index: Any) -> "QuantizedArray":
         """A view of one matrix."""
@@ -106,6 +108,13 @@ def code_values(data: np.ndarray, format: Format) -> np.ndarray:
     if format.block_type:
         return format.block_type.decode(data)
     return packed_values(data, format.element_type) if format.packed else format.element_type.decode(data)
+
+
+def check_codes(name: str, codes: np.ndarray, format: Format) -> np.ndarray:
+    """An unsigned code that takes a byte can hold what its bits cannot."""
+    if codes.max(initial=0) >> format.element_type.bits:
+        raise ValueError(f"{name} of these weights is outside the range of {format}")
+    return codes
 
 
 def quantize(x: np.ndarray, format: Format) -> QuantizedArray:

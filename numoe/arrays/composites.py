@@ -57,3 +57,8 @@ def referred_to(handle: str) -> Referable:
 
 def _memory_of(tensor: Any) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.stride()
+
+
+def constructed(kind: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    """For `__reduce__`. A `partial` would not do, since `deepcopy` copies only what follows the function."""
+    return kind(*arguments, **options)

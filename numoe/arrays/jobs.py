@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from importlib import import_module
+from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 from numoe.arrays.composites import Composite, Referable
@@ -48,7 +49,8 @@ def entry_point(
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        position = function.__code__.co_varnames.index(leading)
+        parameters = list(signature(function).parameters)
+        position = parameters.index(leading)
 
         def swapped(first: Any, owner: Any, /, *arguments: Any, **options: Any) -> Result:
             return function(owner, first, *arguments, **options)
@@ -62,6 +64,8 @@ def entry_point(
                     return function(*arguments, **options)  # For Python's own error.
                 arguments = (*arguments, options.pop(leading))
             if needs_op(arguments[position], (*arguments, *options.values()) if options else arguments):
+                if "dtype" in parameters and options.get("dtype") is None:  # The op never sees `out`.
+                    options["dtype"] = getattr(options.get("out"), "dtype", None)
                 return job(arguments[position], *arguments[:position], *arguments[position + 1 :], **options)
             return function(*arguments, **options)
 

@@ -58,6 +58,10 @@ class Place(ABC):
         """The tensor with an owner that holds on to this very memory, for use after the call has returned."""
         return tensor
 
+    def picklable(self, array: Any) -> Any:
+        """What comes back from a pickle as the array."""
+        return array
+
     def view_of(self, array: Any, tensor: Tensor) -> Any:
         """`wrap` for a part of an array, such that the library knows them to share memory."""
         return self.wrap(tensor)

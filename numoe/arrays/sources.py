@@ -1,6 +1,7 @@
 """The users' arrays that numoe keeps, and how it learns that they have changed."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from functools import partial
 from operator import call
 from typing import Any
@@ -60,6 +61,13 @@ class Source:
             probes += self.place.write_probes(self.array, list((self.aliases or {}).values()))
             probes.append(partial(getattr, self, "announced_writes"))
         return probes
+
+    # A copy of what holds both the array and this source gets a source of the copied array.
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Source":
+        return Source(self.name, deepcopy(self.array, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.name, self.place.picklable(self.array))
 
 
 class Watch:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numoe.arrays.place import Located, Place
 from numoe.arrays.sources import Source
 from numoe.arrays.tensor import Encoded, Tensor, has_dense_rows
 
-View = Callable[[Tensor], Tensor]
+View = Callable[[Tensor], Tensor]  # It is pickled with its array, so it is no closure.
 
 
 class StoredArray:
@@ -56,6 +57,9 @@ class StoredArray:
         """`read`, with any copy kept."""
         return self._copies.get(rows, memory, lambda memory: self.read(memory, rows=rows), remake=remake)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredArray, (self.source, self._views, self._dtype)
+
     @cached_property
     def _copies(self) -> Copies:
         return Copies([self.source])
@@ -78,7 +82,7 @@ def store_result(name: str, place: Place, tensor: Tensor) -> StoredArray:
 
 def as_dtype(dtype: np.dtype) -> View:
     """The same bits under another type."""
-    return lambda tensor: tensor._replace(dtype=dtype)
+    return methodcaller("_replace", dtype=dtype)
 
 
 def locate(name: str, array: StoredArray) -> Located:

@@ -6,7 +6,7 @@ An op takes only tensors and plain values, so the rest of a call travels as text
 import ast
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -35,7 +35,8 @@ _this_thread = _ThisThread()
 
 
 def is_needed(arguments: Sequence[Any]) -> bool:
-    if _is_traced() or forward_ad._current_level >= 0:  # Torch has no public way to ask for a forward-mode pass.
+    # Torch has no public way to ask for a forward-mode pass, or for vmap and its kin.
+    if _is_traced() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return not _this_thread.is_in_op
     with_gradients = torch.is_grad_enabled()
     for value in arguments:
@@ -60,19 +61,12 @@ def call(job: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     constants: list[int] = []
     try:
         description = _describe((job, arguments, options), tensors, constants)
-        _refuse_tangents(tensors if out is None else [*tensors, out])
         outputs = _run(repr(description), tensors)
         result = outputs[0] if has_fake else _this_thread.assemble(outputs)
     finally:
         for number in constants:
             del _constants[number]
     return result if out is None else _copy_out(out, result)
-
-
-def _refuse_tangents(tensors: list[Any]) -> None:
-    """Torch would give the results a tangent of zero."""
-    if any(isinstance(tensor, _Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise RuntimeError("numoe computes no gradients, and this forward-mode pass goes through one of its calls")
 
 
 def _copy_out(out: Any, result: torch.Tensor) -> torch.Tensor:
@@ -185,6 +179,15 @@ def _(description: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [job.fake(*arguments, **options)]
 
 
+@_run.register_vmap
+def _(batch: Any, axes: Any, description: str, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[int]]:
+    def sample(index: int) -> list[torch.Tensor]:
+        return [x if axis is None else x.select(axis, index) for x, axis in zip(tensors, axes[1], strict=True)]
+
+    results = [_run(description, sample(index)) for index in range(batch.batch_size)]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)], [0] * len(results[0])
+
+
 def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     ctx.kinds = [(list(x.shape), x.dtype, x.device) if x.requires_grad else None for x in inputs[1]]
 
@@ -194,7 +197,18 @@ def _refuse_backward(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[No
     return None, [kind and _no_gradient(gradient, *kind) for kind in ctx.kinds]
 
 
+def _refuse_tangents(autograd_kernel: Any, keys: Any, description: str, tensors: list[torch.Tensor]) -> Any:
+    """Torch would give the results a tangent of zero. As a kernel, this is in graphs and at each level of a jvp."""
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise RuntimeError("numoe computes no gradients, and this forward-mode pass goes through one of its calls")
+    return autograd_kernel.call_boxed(keys, description, tensors)
+
+
 _run.register_autograd(_refuse_backward, setup_context=_remember_inputs)
+_library = torch.library.Library("numoe", "IMPL")
+for _key in ("AutogradCPU", "AutogradCUDA"):
+    _kernel = partial(_refuse_tangents, torch.library.get_kernel("numoe::run", _key))
+    _library.impl("run", _kernel, _key, with_keyset=True)
 
 
 # An op of its own, because torch.compile traces the backward pass even if nobody runs it.

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from functools import cache, lru_cache, partial
-from operator import getitem
+from operator import getitem, methodcaller
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -87,8 +87,22 @@ def _torch_dtype(dtype: np.dtype) -> torch.dtype:
     return _TORCH_DTYPES.get(dtype) or _TORCH_DTYPES[np.dtype(f"u{dtype.itemsize}")]
 
 
+class _AsBytes:
+    """Pickle cannot restore torch's floats of 8 bits."""
+
+    def __init__(self, array: torch.Tensor) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        codes = self._array.detach().view(torch.uint8).clone()  # torch.save refuses one storage under two types.
+        return methodcaller("view", self._array.dtype), (codes,)
+
+
 class _Torch(Place):
     library = "torch"
+
+    def picklable(self, array: Any) -> Any:
+        return _AsBytes(array) if array.is_floating_point() and array.itemsize == 1 else array
 
     def keep(self, tensor: Tensor) -> Tensor:
         # Module.to() gives a parameter other memory and frees the old; a detached tensor keeps its storage.

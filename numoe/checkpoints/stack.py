@@ -23,7 +23,7 @@ class Stack:
                 raise ValueError(f"the experts are stored as both {self._format} and {matrix.format}; give a format")
             values = matrix.data if matrix.scales is None else quantizers.dequantize(matrix)
             matrix = quantizers.quantize(values, self._format)
-        arrays = [matrix.data, matrix.scales, matrix.global_scale]
+        arrays = [matrix.data, matrix.scales, matrix.global_scale, matrix.zero_points]
         if not self._arrays:
             self._arrays = [None if a is None else np.empty((self._count, *a.shape), a.dtype) for a in arrays]
         for stack, array in zip(self._arrays, arrays, strict=True):
@@ -31,6 +31,6 @@ class Stack:
                 stack[index] = array
 
     def quantized(self) -> Quantized:
-        data, scales, global_scale = self._arrays
+        data, scales, global_scale, zero_points = self._arrays
         assert self._format is not None
-        return Quantized(data, scales, self._format, global_scale=global_scale)
+        return Quantized(data, scales, self._format, global_scale=global_scale, zero_points=zero_points)

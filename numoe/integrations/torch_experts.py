@@ -1,6 +1,6 @@
 """Experts whose weights come with every call, as transformers and vLLM pass them."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -107,7 +107,7 @@ def _experts(*parts: Any) -> Experts:
     if order != "interleaved":
         fused = _matrix(gate_up, gate_up_scales)
         return Experts.from_fused(fused, down, gate_first=order == "gate_first", gate_up_bias=bias, **options)
-    even, odd = _every_other_row(0), _every_other_row(1)
+    even, odd = partial(_every_other_row, 0), partial(_every_other_row, 1)
     if bias is not None:
         options |= {"gate_bias": bias.viewed(even), "up_bias": bias.viewed(odd)}
     return Experts(_matrix(gate_up.viewed(even), None), _matrix(gate_up.viewed(odd), None), down, **options)
@@ -134,14 +134,11 @@ def _transposed(tensor: Tensor) -> Tensor:
     return tensor._replace(shape=(count, columns, rows), strides=(between, across, down))
 
 
-def _every_other_row(first: int) -> Callable[[Tensor], Tensor]:
-    def view(tensor: Tensor) -> Tensor:
-        (count, rows, *rest), (between, down, *across) = tensor.shape, tensor.strides
-        return tensor._replace(
-            address=tensor.address + first * down, shape=(count, rows // 2, *rest), strides=(between, 2 * down, *across)
-        )
-
-    return view
+def _every_other_row(first: int, tensor: Tensor) -> Tensor:
+    (count, rows, *rest), (between, down, *across) = tensor.shape, tensor.strides
+    return tensor._replace(
+        address=tensor.address + first * down, shape=(count, rows // 2, *rest), strides=(between, 2 * down, *across)
+    )
 
 
 def _as_float32(tensor: torch.Tensor | None) -> torch.Tensor | None:

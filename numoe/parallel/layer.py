@@ -1,6 +1,7 @@
 """A layer whose routed experts are spread over the ranks of a process group."""
 
 import os
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -11,7 +12,7 @@ from emulate.recipe import Recipe, Recipes, gemm_arithmetic
 from emulate.routing import MAX_TOP_K
 from numoe.arrays import checks, locate
 from numoe.arrays.jobs import entry_point
-from numoe.arrays.tensor import Tensor
+from numoe.arrays.tensor import narrow
 from numoe.checkpoints import read_layer
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
@@ -40,11 +41,7 @@ def shard(layer: MoELayer, *, group: Any = None) -> "ParallelLayer":
     checks.check_instance("layer", layer, MoELayer)
     whole = layer.experts
     share = experts_of(*_place_in(group), whole.gate.shape[0])
-
-    def view(tensor: Tensor) -> Tensor:
-        address = tensor.address + share.start * tensor.strides[0]
-        return tensor._replace(address=address, shape=(len(share), *tensor.shape[1:]))
-
+    view = partial(narrow, axis=0, start=share.start, length=len(share))
     local = whole.map(lambda array: array.viewed(view))
     return ParallelLayer(group, layer.router_weight, layer.routing, local, **layer.options)
 

@@ -20,7 +20,7 @@ def write_records(packing: Packing, codes: np.ndarray, fields: Fields) -> np.nda
     """uint32 [strips, slabs, words], from unsigned codes [rows, K]. What lies past the end of K has no bit set."""
     rows, depth = codes.shape
     strips, slabs = rows // STRIP_ROWS, ceil_div(depth, SLAB)
-    words = _planes(packing, np.pad(codes, [(0, 0), (0, slabs * SLAB - depth)]))
+    words = _planes(packing, np.pad(np.ascontiguousarray(codes), [(0, 0), (0, slabs * SLAB - depth)]))
     if packing.family in BIT_PLACES:
         words = _with_bits_moved(words, BIT_PLACES[packing.family])
     header = np.zeros((rows, slabs, 4 * packing.header_words), np.uint8)

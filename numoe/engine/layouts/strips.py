@@ -8,7 +8,7 @@ import numpy as np
 from emulate.formats import Format
 from emulate.formats.decoding import LEAST_MXFP4_EXPONENT, decode_to_bf16, raise_small_scales, split_scales
 from emulate.formats.ggml import BlockType, halves_at
-from emulate.formats.quantizers import QuantizedArray, unpack
+from emulate.formats.quantizers import QuantizedArray, check_codes, unpack
 from emulate.integers import ceil_div
 from emulate.jit import run_jobs
 from numoe.arrays.host import host_array, host_tensor
@@ -85,7 +85,7 @@ class Strips(WeightLayout):
             return _gguf_parts(format.block_type, data)
         element = format.element_type
         codes = (unpack(data, element) if format.packed else data).view(np.uint8)
-        codes = _checked("a code", codes + np.uint8(self.packing.zero), format)
+        codes = check_codes("a code", codes + np.uint8(self.packing.zero), format)
         if format.block is None:
             return codes, {}
         scales = matrix.row_scales(start, stop)
@@ -97,15 +97,8 @@ class Strips(WeightLayout):
         fields = {"scale": (scales, format.block[1])}
         if matrix.zero_points is not None:
             zero_points = matrix.zero_points[np.arange(start, stop) // format.block[0]]
-            fields["zero"] = _checked("a zero point", zero_points, format), format.block[1]
+            fields["zero"] = check_codes("a zero point", zero_points, format), format.block[1]
         return codes, fields
-
-
-def _checked(name: str, codes: np.ndarray, format: Format) -> np.ndarray:
-    """A code that takes a byte can hold what its bits cannot."""
-    if codes.max() >> format.element_type.bits:
-        raise ValueError(f"{name} of these weights is outside the range of {format}")
-    return codes
 
 
 def _gguf_parts(kind: BlockType, data: np.ndarray) -> tuple[np.ndarray, Fields]:

@@ -203,3 +203,10 @@ def test_a_block_scaled_accumulator_names_what_it_cannot_take():
         small_layer("nvfp4")(tokens(1), backend="emulate", arch="sm_100", recipe=numoe.Recipe(promote_every=32))
     with pytest.raises(ValueError, match="tokens would share a scale"):
         numoe.Recipe(activations=small_layer("nvfp4").experts.gate.format)
+
+
+@pytest.mark.parametrize("format", ["int4_g32", "uint4_g128"])
+def test_int4_weights_with_fp16_scales_are_in_their_format_already(format):
+    q = numoe.quantize(np.random.default_rng(0).normal(size=(2, 128, 128)), format, backend="emulate")
+    given = numoe.Quantized(q.data, q.scales.astype(np.float16), format, zero_points=q.zero_points)
+    assert_same_bits(numoe.Experts(given, given, given).in_format(format).up, given)

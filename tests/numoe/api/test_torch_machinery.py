@@ -1,5 +1,10 @@
 """Autograd, tracers and subclasses: each sees a call for what it is, or the call raises."""
 
+import copy
+import io
+import pickle
+from functools import partial
+
 import pytest
 
 import numoe
@@ -7,6 +12,7 @@ from numoe.testing import assert_same_bits
 from tests.numoe.api.support import E, K, moved, slots, small_layer, to_torch, tokens
 from tests.numoe.torch_support import on_each_device, torch
 
+forward_ad = torch.autograd.forward_ad
 NO_GRADIENTS = "numoe computes no gradients"
 
 
@@ -96,6 +102,68 @@ def test_forward_mode_raises(name):
     layer, x = torch_layer(), to_torch(tokens(3))
     with pytest.raises(RuntimeError, match="forward-mode"):
         torch.func.jvp(lambda x: CALLS[name](layer, x), (x,), (torch.ones_like(x),))
+
+
+@pytest.mark.filterwarnings("ignore")  # jit.trace is deprecated.
+@pytest.mark.parametrize("way", ["jit", "export", "compile", "outer level"])
+def test_forward_mode_raises_through_a_graph_and_at_any_level(way):
+    module, x, one = numoe.integrations.as_module(torch_layer()), to_torch(tokens(3)), torch.ones(())
+    call = {
+        "jit": lambda: torch.jit.trace(module, x),
+        "export": lambda: torch.export.export(module, (x,)).module(),
+        "compile": lambda: torch.compile(module, backend="aot_eager"),
+        "outer level": lambda: lambda x: torch.func.jvp(lambda factor: factor * module(x), (one,), (one,))[1],
+    }[way]()
+    assert_same_bits(call(x), module(x))
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        if way == "compile":
+            with forward_ad.dual_level():
+                call(forward_ad.make_dual(x, x))
+        else:
+            torch.func.jvp(call, (x,), (x,))
+
+
+@pytest.mark.parametrize("name", ["layer", "as_module", "fused_experts", "route"])
+def test_torchs_function_transforms_see_an_ordinary_op(name):
+    call, batch = partial(CALLS[name], torch_layer()), torch.stack([to_torch(tokens(3, seed=s)) for s in (0, 1)])
+    assert_same_bits(torch.vmap(call)(batch), torch.stack([call(x) for x in batch]))
+    assert_same_bits(torch.func.functionalize(call)(batch[0]), call(batch[0]))
+    assert (torch.func.grad(lambda x: x.sum() + call(x.detach()).sum())(batch[0]) == 1).all()
+
+
+def test_out_gives_its_dtype_to_rows_that_need_gradients():
+    rows, positions = to_torch(tokens(3 * K)), torch.arange(3 * K, dtype=torch.int32).view(3, K)
+    expected = numoe.scatter(rows, positions, SLOTS[1], dtype=torch.float32)
+    out = numoe.scatter(rows.requires_grad_(), positions, SLOTS[1], out=torch.empty_like(expected))
+    assert_same_bits(out, expected)
+
+
+def through_torch_save(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch_save])
+@pytest.mark.parametrize("edited", ["gate_up", "bias", "shared_gate"])
+def test_a_copy_of_a_layer_and_its_parameters_follows_the_copied_parameters(duplicate, edited):
+    plain, x = torch_layer(), to_torch(tokens(3))
+    gate, up, down = (matrix.data for matrix in plain.experts.matrices)
+    arrays = {"gate_up": torch.cat([gate, up], 1), "bias": torch.ones(E, 2 * gate.shape[1]), "shared_gate": x[:1] / 8}
+
+    def layer_of(gate_up, bias, shared_gate):
+        experts, shared = numoe.Experts.from_fused(gate_up, down, gate_up_bias=bias), numoe.Experts(*one)
+        return numoe.MoELayer(plain.router_weight, plain.routing, experts, shared=shared, shared_gate=shared_gate)
+
+    one, parameters = [matrix[:1] for matrix in (gate, up, down)], torch.nn.ParameterDict(arrays)
+    original = layer_of(**parameters)
+    expected = original(x)
+    copied, layer = duplicate((parameters, original))
+    assert layer(x).requires_grad
+    with torch.no_grad():
+        copied[edited].neg_()
+    assert_same_bits(layer(x), layer_of(**copied)(x))
+    assert not torch.equal(layer(x), expected)
+    assert_same_bits(original(x), expected)
 
 
 @on_each_device

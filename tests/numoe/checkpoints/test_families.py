@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numoe
+from emulate.formats import PRESETS
 from numoe import integrations
 from numoe.testing import assert_same_bits
 from tests.numoe.api.support import to_torch, tokens
@@ -89,3 +90,11 @@ def test_gpt_oss_with_another_slope_is_refused(tmp_path):
     small_model("gpt_oss", swiglu_alpha=1.0).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"swiglu_alpha in config\.json is 1\.0; it must be 1\.702"):
         numoe.load(tmp_path)
+
+
+def test_a_checkpoint_loads_in_every_preset(tmp_path):
+    small_model(intermediate_size=128).save_pretrained(tmp_path)
+    dense = numoe.load(tmp_path).experts.down.data
+    for format in PRESETS:
+        expected = numoe.quantize(dense, format, backend="emulate")
+        assert_same_bits(numoe.load(tmp_path, format=format).experts.down, expected)

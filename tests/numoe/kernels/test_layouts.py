@@ -58,6 +58,23 @@ def test_a_code_that_its_bits_cannot_hold_is_refused(part):
     getattr(weights, part)[0, 0, 0] = 16
     with pytest.raises(ValueError, match="of these weights is outside the range of uint4"):
         layout_of("sm_90", weights.format).of(weights.stored, HOST)
+    if part == "zero_points":
+        with pytest.raises(ValueError, match="a zero point of these weights is outside the range"):
+            weights.dequantize()
+
+
+@pytest.mark.parametrize(
+    "format", ["mxfp8", "nvfp4", "fp8_block", "fp8_channel", "uint4_g32", "q4_k", *MADE_UP], ids=str
+)
+def test_arrays_of_any_strides_are_packed_alike(format):
+    def by_columns(array):
+        return array if array is None or array.ndim < 3 else array.swapaxes(1, 2).copy().swapaxes(1, 2)
+
+    dense = random_weights(0, format, (2, 32, 256))
+    data, scales, zero_points = map(by_columns, (dense.data, dense.scales, dense.zero_points))
+    strided = numoe.Quantized(data, scales, dense.format, global_scale=dense.global_scale, zero_points=zero_points)
+    layout = layout_of("sm_90", dense.format, numoe.Recipe(activations="bf16"))
+    assert_same_bits(*(HOST.read(layout.of(each.stored, HOST).data) for each in (strided, dense)))
 
 
 def test_a_matrix_holds_two_layouts_at_once():
