@@ -6,6 +6,7 @@ from . import tactics as tactics
 from . import testing as testing
 from .bench.timing import benchmark as benchmark
 from .checkpoints import load as load
+from .checkpoints.saved_layer import save as save
 from .comparison import compare as compare
 from .experts import Experts as Experts
 from .experts import fused_experts as fused_experts

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptx.runtime.files import write_atomically
+from ptx.runtime.files import Contents, write_atomically
 
 # What reading a damaged or foreign .npz or JSON file may raise.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, AttributeError, TypeError, ValueError, RuntimeError)
@@ -35,7 +35,7 @@ class FileKind(NamedTuple):
         if not recognized:
             raise FileExistsError(f"{path} exists and is not {self.name}; choose another name, or remove it")
 
-    def write(self, path: str | os.PathLike[str], contents: bytes) -> None:
+    def write(self, path: str | os.PathLike[str], contents: Contents) -> None:
         self.check_replaceable(user_path(path))
         write_atomically(path, contents)
 

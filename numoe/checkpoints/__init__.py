@@ -1,4 +1,4 @@
-"""One MoE layer out of a model's checkpoint."""
+"""One MoE layer out of a model's checkpoint, or out of a file that `save` wrote."""
 
 import os
 from collections.abc import Callable
@@ -12,12 +12,13 @@ from numoe.checkpoints.block import MoEBlock
 from numoe.checkpoints.declarations import Declarations
 from numoe.checkpoints.families import FAMILIES, check_activation
 from numoe.checkpoints.files import Checkpoint, Config
+from numoe.checkpoints.saved_layer import read_saved_layer
 from numoe.experts import Formats
 from numoe.layer import MoELayer
 
 
 def load(source: str | os.PathLike[str], *, layer: int = 0, format: Formats | None = None) -> MoELayer:
-    """Reads one layer, counted from 0, from a hub id, a folder or a GGUF file.
+    """Reads one layer, counted from 0, from a hub id, a folder, a GGUF file or a file that `save` wrote.
 
     The experts are quantised to `format`, or else keep the file's own. The router is never quantised.
     """
@@ -34,6 +35,8 @@ def read_layer(
         from numoe.checkpoints.gguf_layer import read_gguf_layer  # Its package is slow to import.
 
         return read_gguf_layer(path, layer, formats, choose)
+    if path := _saved_path(source):
+        return read_saved_layer(path, layer, format, choose)
     checkpoint = Checkpoint(source)
     config = checkpoint.config
     one_of(f"the model_type of {checkpoint.name}", config.get("model_type"), FAMILIES)
@@ -66,6 +69,14 @@ def read_layer(
     arguments: dict[str, Any] = {argument: checkpoint.read(stored) for argument, stored in arrays.items()}
     arguments |= {name: network.read(checkpoint, formats, family.activation) for name, network in networks.items()}
     return arguments | {"routing": routing}
+
+
+def _saved_path(source: Any) -> Path | None:
+    """Any file but a GGUF one is taken for a saved layer, whose reader says what else it is."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(source))
+    return path if path.is_file() or (path.suffix.lower() == ".safetensors" and not path.is_dir()) else None
 
 
 def _gguf_path(source: Any) -> Path | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from emulate.checks import flag, integer
 from numoe.arrays.checks import show
-from numoe.checkpoints.sources import CONFIG, Span, open_source
+from numoe.checkpoints.sources import CONFIG, CheckpointSource, Span, open_source
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -25,6 +25,7 @@ FLOATS = ("BF16", "F16", "F32")
 _DTYPES = {
     **dict(zip(FLOATS, (ml_dtypes.bfloat16, np.float16, np.float32), strict=True)),
     **{"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
+    **{"I8": np.int8, "I16": np.int16, "I32": np.int32, "U16": np.uint16, "U32": np.uint32, "F64": np.float64},
 }
 
 
@@ -73,6 +74,9 @@ class Stored(NamedTuple):
         """What an index of the first axis selects."""
         return self._replace(start=self.start + index * self.span.size // self.shape[0], shape=self.shape[1:])
 
+    def read(self, source: CheckpointSource) -> np.ndarray:
+        return source.read(self.span).view(_DTYPES[self.dtype]).reshape(self.shape)
+
     def checked(self, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> "Stored":
         if self.dtype not in dtypes:
             raise ValueError(f"{self.name} is stored as {self.dtype}; numoe reads {', '.join(dtypes)} there")
@@ -119,26 +123,38 @@ class Checkpoint:
         return stored
 
     def read(self, stored: Stored) -> np.ndarray:
-        return self.source.read(stored.span).view(_DTYPES[stored.dtype]).reshape(stored.shape)
+        return stored.read(self.source)
 
     def _header(self, file: str) -> dict[str, Stored]:
         if file not in self._headers:
-            length = int(self.source.read(Span(file, 0, 8)).view("<u8")[0])
-            if not 0 < length <= _LONGEST_HEADER:
-                raise self.source.damaged(file, f"its header would have {length} bytes")
-            text = self.source.read(Span(file, 8, length)).tobytes()
-            try:
-                tensors, size = _parse_header(json.loads(text), file, 8 + length)
-            except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-                raise self.source.damaged(file, f"its header is damaged: {error}") from None
-            if (local := self.source.local(file)) and local.size != size:
-                raise self.source.damaged(file, f"it has {local.size} bytes of {size}")
-            self._headers[file] = tensors
+            header = read_header(self.source, file)
+            header.check_size(self.source, file)
+            self._headers[file] = header.tensors
         return self._headers[file]
 
 
-def _parse_header(header: Any, file: str, data_start: int) -> tuple[dict[str, Stored], int]:
-    """The tensors, and the size that the file must have."""
+class Header(NamedTuple):
+    tensors: dict[str, Stored]
+    size: int  # That the file must have.
+    metadata: Any
+
+    def check_size(self, source: CheckpointSource, file: str) -> None:
+        if (local := source.local(file)) and local.size != self.size:
+            raise source.damaged(file, f"it has {local.size} bytes of {self.size}")
+
+
+def read_header(source: CheckpointSource, file: str) -> Header:
+    length = int(source.read(Span(file, 0, 8)).view("<u8")[0])
+    if not 0 < length <= _LONGEST_HEADER:
+        raise source.damaged(file, f"its header would have {length} bytes")
+    text = source.read(Span(file, 8, length)).tobytes()
+    try:
+        return _parse_header(json.loads(text), file, 8 + length)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise source.damaged(file, f"its header is damaged: {error}") from None
+
+
+def _parse_header(header: Any, file: str, data_start: int) -> Header:
     tensors, size = {}, 0
     for name, entry in header.items():
         if name != "__metadata__":
@@ -148,7 +164,7 @@ def _parse_header(header: Any, file: str, data_start: int) -> tuple[dict[str, St
             if stored.dtype in _DTYPES and stored.span.size != end - start:
                 raise ValueError(f"{name} has {end - start} bytes for the shape {show(shape)}")
             size = max(size, end)
-    return tensors, data_start + size
+    return Header(tensors, data_start + size, header.get("__metadata__"))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -195,7 +195,7 @@ def test_a_damaged_checkpoint_gets_one_clear_line(folder, capsys, message):
 
 
 def test_a_source_that_is_no_folder(whole):
-    with pytest.raises(ValueError, match="is a file; give the folder"):
+    with pytest.raises(ValueError, match="did not write; for a checkpoint, give the folder"):
         numoe.load(whole / "model.safetensors")
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         numoe.load(whole / "missing")

@@ -1,0 +1,83 @@
+"""All of a layer but its arrays, as JSON and back. Formats go by their fields, so no file depends on a preset."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from emulate.accumulators import Accumulator
+from emulate.activations import resolve_activation
+from emulate.formats import Format
+from emulate.recipe import Recipe
+from emulate.routing import Routing
+from numoe.experts import Experts
+from numoe.layer import BaseLayer
+
+MATRICES = ("gate", "up", "down")
+
+
+class ExpertSettings(NamedTuple):
+    formats: list[Format]
+    activation: str
+    recipe: Recipe | None
+
+
+class Settings(NamedTuple):
+    routing: Routing
+    first_expert: int  # Not 0 in most shards.
+    experts: ExpertSettings
+    shared: ExpertSettings | None
+
+
+def describe(layer: BaseLayer) -> dict[str, Any]:
+    """Raises ValueError if the layer holds a function."""
+    _check_is_data("layer.routing", layer.routing)
+    return {
+        "routing": asdict(layer.routing),
+        "first_expert": layer.expert_ids.start if hasattr(layer, "expert_ids") else 0,
+        "experts": _describe_experts("layer.experts", layer.experts),
+        "shared": layer.shared and _describe_experts("layer.shared", layer.shared),
+    }
+
+
+def _describe_experts(name: str, experts: Experts) -> dict[str, Any]:
+    if not isinstance(experts.activation, str):
+        raise _refusal(f"{name}.activation", experts.activation)
+    formats = {matrix: getattr(experts, matrix).format for matrix in MATRICES}
+    for matrix, format in formats.items():
+        _check_is_data(f"{name}.{matrix}.format.scale_rule", format.scale_rule)
+    if experts.recipe and experts.recipe.activations:
+        _check_is_data(f"{name}.recipe.activations.scale_rule", experts.recipe.activations.scale_rule)
+    return {
+        "formats": {matrix: asdict(format) for matrix, format in formats.items()},
+        "activation": experts.activation,
+        "recipe": experts.recipe and asdict(experts.recipe),
+    }
+
+
+def _check_is_data(name: str, value: Any) -> None:
+    if callable(value):
+        raise _refusal(name, value)
+
+
+def _refusal(name: str, function: Any) -> ValueError:
+    called = getattr(function, "__name__", type(function).__name__)
+    return ValueError(f"{name} is a Python function ({called}); a saved layer holds only data, so it cannot be saved")
+
+
+def parse(fields: dict[str, Any]) -> Settings:
+    """The inverse of `describe`. Each class checks its own fields."""
+    shared = _parse_experts(fields["shared"]) if fields["shared"] else None
+    return Settings(Routing(**fields["routing"]), fields["first_expert"], _parse_experts(fields["experts"]), shared)
+
+
+def _parse_experts(fields: dict[str, Any]) -> ExpertSettings:
+    resolve_activation(fields["activation"])
+    formats = [Format(**fields["formats"][matrix]) for matrix in MATRICES]
+    return ExpertSettings(formats, fields["activation"], fields["recipe"] and _parse_recipe(**fields["recipe"]))
+
+
+def _parse_recipe(activations: Any, accumulator: Any, promote_every: Any) -> Recipe:
+    return Recipe(
+        activations=activations and Format(**activations),
+        accumulator=accumulator and Accumulator(**accumulator),
+        promote_every=promote_every,
+    )
