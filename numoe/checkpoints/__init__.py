@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from emulate.checks import integer, one_of
+from emulate.checks import integer
 from emulate.formats import resolve_formats
 from numoe.arrays import checks
 from numoe.checkpoints.block import MoEBlock
 from numoe.checkpoints.declarations import Declarations
-from numoe.checkpoints.families import FAMILIES, check_activation
-from numoe.checkpoints.files import Checkpoint, Config
+from numoe.checkpoints.families import EXPERT_COUNTS, family_of
+from numoe.checkpoints.files import Checkpoint
 from numoe.checkpoints.saved_layer import read_saved_layer
 from numoe.experts import Formats
 from numoe.layer import MoELayer
@@ -38,30 +38,26 @@ def read_layer(
     if path := _saved_path(source):
         return read_saved_layer(path, layer, format, choose)
     checkpoint = Checkpoint(source)
-    config = checkpoint.config
-    one_of(f"the model_type of {checkpoint.name}", config.get("model_type"), FAMILIES)
-    family = FAMILIES[config["model_type"]]
-    if isinstance(config.get("text_config"), dict):
-        config = Config(config | config["text_config"])
-    check_activation(config, family)
+    family, config = family_of(checkpoint.name, checkpoint.config, layer)
     declarations = Declarations(checkpoint, config)
-    if layer >= (layers := config.size("num_hidden_layers")):
-        raise ValueError(f"layer is {layer}, but {checkpoint.name} has only layers 0 to {layers - 1}")
-    routing, count = family.routing(config), config.size(*family.experts)
+    routing, count = family.routing(config), config.size(*EXPERT_COUNTS)
     hidden, width, shared_width = config.size("hidden_size"), config.size(family.width), family.shared_width(config)
     routing.check(count)
     checks.check_width("config.json", "hidden_size", hidden)
     checks.check_width("config.json", family.width, width)
 
     # Every name, dtype and shape is checked before any weights are downloaded.
-    block = MoEBlock(checkpoint, declarations, family, layer, layers)
+    block = MoEBlock(checkpoint, declarations, family, layer, config.size("num_hidden_layers"))
     arrays = {"router_weight": block.floats(block.router, count, hidden)}
     for argument, shape in [("router_bias", [count]), ("selection_bias", [count]), ("shared_gate", [1, hidden])]:
-        if name := getattr(family, argument):
-            arrays[argument] = block.floats(name, *shape)
+        if names := getattr(family, argument):
+            arrays[argument] = block.floats(block.first_of(names), *shape)
     networks = {"experts": block.routed(count, choose(count), hidden, width)}
     if shared_width:
         networks["shared"] = block.shared(hidden, shared_width)
+    else:
+        arrays.pop("shared_gate", None)
+        block.expect_empty_shared()
     block.finish()
 
     tensors = [*arrays.values(), *(tensor for network in networks.values() for tensor in network.tensors())]

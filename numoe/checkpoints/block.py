@@ -1,7 +1,7 @@
 """Finds the tensors of one layer's MoE block, and reads them one matrix at a time."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,25 +71,34 @@ class MoEBlock:
         self._checkpoint, self._declarations, self._family = checkpoint, declarations, family
         if (found := self._locate(layer)) is None:
             raise self._no_router(layer, layers)
-        self._prefix, self.router = found
+        self._layer_prefix, block, self.router = found
+        self._prefix = self._layer_prefix + block
         self._unexpected = {name for name in checkpoint.files if name.startswith(self._prefix)}
 
-    def _locate(self, layer: int) -> tuple[str, str] | None:
-        """A layer's prefix, and what follows it in its router's name."""
-        prefixes = (f"{model}layers.{layer}.{block}" for model in MODEL_PREFIXES for block in self._family.blocks)
-        pairs = ((prefix, router) for prefix in prefixes for router in self._family.router)
-        return next((pair for pair in pairs if "".join(pair) in self._checkpoint.files), None)
+    def _locate(self, layer: int) -> tuple[str, str, str] | None:
+        """The name of a layer's router, as the layer's prefix, the block's name and the rest."""
+        layers = [f"{model}layers.{layer}." for model in MODEL_PREFIXES]
+        names = product(layers, self._family.blocks, self._family.router)
+        return next((parts for parts in names if "".join(parts) in self._checkpoint.files), None)
 
     def _no_router(self, layer: int, layers: int) -> ValueError:
         name, family = self._checkpoint.name, self._family
-        if any(f"layers.{layer}.mlp.down_proj." in tensor for tensor in self._checkpoint.files):
+        dense = [f"layers.{layer}.{block}{down}." for block in family.blocks for down in ("down_proj", "w2")]
+        if any(part in tensor for tensor in self._checkpoint.files for part in dense):
             others = (other for other in chain(range(layer + 1, layers), range(layer)[::-1]) if self._locate(other))
             return ValueError(f"layer {layer} of {name} is dense; the next with experts is {next(others, 'none')}")
         return ValueError(f"{name} has no tensor model.layers.{layer}.{family.blocks[0]}{family.router[0]}")
 
+    def first_of(self, names: Sequence[str]) -> str:
+        """The first that begins some tensor's name. Failing that, the first is the one to be reported missing."""
+        there = (name for name in names if any(each.startswith(self._prefix + name) for each in self._unexpected))
+        return next(there, names[0])
+
     def floats(self, name: str, *shape: int) -> Stored:
+        """Some models keep a vector as a matrix of one row."""
         self._unexpected.discard(self._prefix + name)
-        return self._checkpoint.find(self._prefix + name).checked(FLOATS, shape)
+        stored = self._checkpoint.find(self._prefix + name)
+        return (stored.part(0) if stored.shape == (1, *shape) else stored).checked(FLOATS, shape)
 
     def routed(self, count: int, wanted: range, hidden: int, width: int) -> FileExperts:
         family = self._family
@@ -101,8 +110,8 @@ class MoEBlock:
             self._check_expected("experts.")
             return FileExperts([self._apart(names[expert], hidden, width) for expert in wanted])
         self._expect(fused[1])
-        gate_up = self._matrix(fused[0], (count, 2 * width, hidden), halves=True, transposed=family.interleaved)
-        down = self._matrix(fused[1], (count, hidden, width), transposed=family.interleaved)
+        transposed = family.interleaved or (family.may_be_transposed and self._is_transposed(fused[1], hidden, width))
+        gate_up, down = self._fused(self._prefix, fused, (count,), hidden, width, transposed)
         biases = []
         for name, size in zip(fused, (2 * width, hidden), strict=True) if family.interleaved else ():
             bias = self.floats(f"{name}_bias", count, size)
@@ -110,13 +119,29 @@ class MoEBlock:
         return FileExperts([[gate_up.part(expert), down.part(expert)] for expert in wanted], family.interleaved, biases)
 
     def shared(self, hidden: int, width: int) -> FileExperts:
-        names = [f"{self._family.shared}{name}.weight" for name in PROJECTIONS]
+        if self._family.shared_beside:
+            return FileExperts([self._fused(self._layer_prefix, self._family.shared_beside, (), hidden, width, False)])
+        names = [f"{self.first_of(self._family.shared)}{name}.weight" for name in PROJECTIONS]
         for name in names:
             self._expect(name)
         return FileExperts([self._apart(names, hidden, width)])
 
+    def expect_empty_shared(self) -> None:
+        """Without a shared expert, transformers still saves its matrices, with no values."""
+        shared = tuple(self._prefix + name for name in self._family.shared)
+        found = (self._checkpoint.find(name) for name in self._unexpected if name.startswith(shared))
+        self._unexpected -= {stored.name for stored in found if 0 in stored.shape}
+
     def finish(self) -> None:
         self._check_expected("")
+
+    def _is_transposed(self, down: str, hidden: int, width: int) -> bool:
+        if hidden in (width, 2 * width):
+            raise ValueError(
+                f"the experts of {self._checkpoint.name} have a square matrix, and its family is stored both as "
+                "[in, out] and as [out, in]; nothing says which this is"
+            )
+        return self._checkpoint.find(self._prefix + down).shape[1:] == (width, hidden)
 
     def _check_expected(self, start: str) -> None:
         left = [
@@ -137,10 +162,19 @@ class MoEBlock:
         return dialect is not None
 
     def _apart(self, names: Sequence[str], hidden: int, width: int) -> list[FileMatrix]:
-        return list(map(self._matrix, names, [(width, hidden), (width, hidden), (hidden, width)]))
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        return [self._matrix(self._prefix + name, shape) for name, shape in zip(names, shapes, strict=True)]
+
+    def _fused(
+        self, prefix: str, names: tuple[str, str], stack: tuple[int, ...], hidden: int, width: int, transposed: bool
+    ) -> list[FileMatrix]:
+        return [
+            self._matrix(prefix + names[0], (*stack, 2 * width, hidden), halves=True, transposed=transposed),
+            self._matrix(prefix + names[1], (*stack, hidden, width), transposed=transposed),
+        ]
 
     def _matrix(self, name: str, shape: tuple[int, ...], **options: bool) -> FileMatrix:
-        return find_matrix(self._checkpoint, self._declarations, self._prefix + name, shape, **options)
+        return find_matrix(self._checkpoint, self._declarations, name, shape, **options)
 
 
 def _halves(fused: QuantizedArray, interleaved: bool) -> list[QuantizedArray]:

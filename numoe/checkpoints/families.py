@@ -1,16 +1,25 @@
 """What each family of models calls its tensors and sizes, and how it routes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from emulate.checks import one_of
 from emulate.routing import Routing
+from numoe.checkpoints import routings
 from numoe.checkpoints.files import Config
 
 # What comes before "layers.N." in a causal model, in a multimodal one, and in one saved without its head.
 MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 FUSED = ("experts.gate_up_proj", "experts.down_proj")  # [E, 2I, H] and [E, H, I], as transformers holds them.
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")  # A config's keys for E.
+
+_SHARED_COUNTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+_SILU = ("silu", "swish")
+# The values that keys of a config may have, for a family that does not say otherwise. Any key may be absent.
+_ASSUMED = {"hidden_act": _SILU, "hidden_activation": _SILU, "swiglu_alpha": (), "swiglu_limit": ()}
 
 
 @dataclass(frozen=True)
@@ -18,98 +27,181 @@ class Family:
     """Tensor names follow a layer's prefix and one of `blocks`. Of several names, the first that is there counts."""
 
     routing: Callable[[Config], Routing]
-    experts: tuple[str, ...] = ("num_local_experts", "num_experts")  # The config's keys for E.
-    width: str = "intermediate_size"  # Its key for I.
+    width: str = "moe_intermediate_size"  # The config's key for I.
     blocks: tuple[str, ...] = ("mlp.",)
     router: tuple[str, ...] = ("gate.weight",)
-    router_bias: str | None = None
-    selection_bias: str | None = None
+    router_bias: tuple[str, ...] = ()
+    selection_bias: tuple[str, ...] = ()
     fused: tuple[tuple[str, str], ...] = (FUSED,)
     apart: tuple[str, str, str] = PROJECTIONS  # Gate, up and down, as in "experts.0.gate_proj.weight".
-    shared: str | None = None
+    shared: tuple[str, ...] = ("shared_experts.", "shared_expert.", "shared_mlp.")
+    shared_beside: tuple[str, str] | None = None  # A fused shared expert, whose names follow the layer's prefix.
     shared_width: Callable[[Config], int] = lambda config: 0
-    shared_gate: str | None = None
+    shared_gate: tuple[str, ...] = ()
     # Gate and up alternate, gate first; each projection has a bias; unquantised ones are [in, out].
     interleaved: bool = False
+    may_be_transposed: bool = False  # Fused experts come as [in, out] too, and only their shapes tell.
     activation: str = "silu"
-    swiglu_alpha: float | None = None  # What that activation has for these two keys of the config.
-    swiglu_limit: float | None = None
+    assumed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # As `_ASSUMED`.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that a config leaves out.
 
 
-def check_activation(config: Config, family: Family) -> None:
-    for key in ("hidden_act", "hidden_activation"):
-        one_of(f"{key} in config.json", config.get(key, "silu"), ("silu", "swish"))
-    for key, value in (("swiglu_alpha", family.swiglu_alpha), ("swiglu_limit", family.swiglu_limit)):
-        if config.get(key, value) != value:
-            raise ValueError(f"{key} in config.json is {config[key]!r}; it must be {value or 'absent'}")
+def family_of(name: str, config: Config, layer: int) -> tuple[Family, Config]:
+    """A checkpoint's family, and what its config says of one layer of the text model."""
+    if isinstance(text := config.get("text_config"), dict):
+        is_known = isinstance(outer := config.get("model_type"), str) and outer in FAMILIES
+        config = Config(config | text | ({"model_type": outer} if is_known else {}))
+    one_of(f"the model_type of {name}", config.get("model_type"), FAMILIES)
+    family, layers = FAMILIES[config["model_type"]], config.size("num_hidden_layers")
+    if layer >= layers:
+        raise ValueError(f"layer is {layer}, but {name} has only layers 0 to {layers - 1}")
+    by_layer = {key: each[layer] for key, each in config.items() if isinstance(each, list) and len(each) == layers}
+    config = Config({**family.defaults, **config, **by_layer})
+    for key, allowed in {**_ASSUMED, **family.assumed}.items():
+        if config.get(key) not in (None, *allowed):
+            wanted = " or ".join(map(repr, allowed)) or "absent"
+            raise ValueError(f"{key} in config.json is {config[key]!r}; it must be {wanted}")
+    return family, config
 
 
-def _top_k(config: Config) -> int:
-    return config.size("num_experts_per_tok")
+def _width(key: str) -> Callable[[Config], int]:
+    return lambda config: config.size(key, lowest=0)
 
 
-def _renormalized(config: Config) -> Routing:
-    """A softmax of the top k logits is the same: the softmax of all, renormalised over those k."""
-    return Routing(_top_k(config))
+def _count_times(key: str) -> Callable[[Config], int]:
+    return lambda config: config.size(*_SHARED_COUNTS, lowest=0) * config.size(key)
 
 
-def _softmax(config: Config) -> Routing:
-    return Routing(_top_k(config), renormalize="norm_topk_prob" in config and config.flag("norm_topk_prob"))
+def _cohere_shared_width(config: Config) -> int:
+    if width := _count_times("intermediate_size")(config):
+        key = "shared_expert_combination_strategy"
+        one_of(f"{key} in config.json", config.get(key), ("sum",))
+    return width
 
 
-def _deepseek(config: Config) -> Routing:
-    one_of("scoring_func in config.json", config.get("scoring_func", "sigmoid"), ("sigmoid",))
-    one_of("topk_method in config.json", config.get("topk_method", "noaux_tc"), ("noaux_tc",))
-    return Routing(
-        _top_k(config),
-        scoring="sigmoid",
-        renormalize=config.flag("norm_topk_prob"),
-        groups=config.size("n_group"),
-        top_groups=config.size("topk_group"),
-        scale=config.number("routed_scaling_factor"),
-    )
-
+_RENORMALIZED = partial(routings.softmax, renormalize=True)
+_SIGMOID = partial(routings.sigmoid, renormalize=True)
+_MIXTRALS_NAMES: dict[str, Any] = {"blocks": ("block_sparse_moe.", "mlp."), "apart": ("w1", "w3", "w2")}
+_OWN_SHARED_WIDTH = _width("shared_expert_intermediate_size")
 
 _DEEPSEEK = Family(
-    _deepseek,
-    experts=("n_routed_experts",),
-    width="moe_intermediate_size",
-    selection_bias="gate.e_score_correction_bias",
-    shared="shared_experts.",
-    shared_width=lambda config: config.size("n_shared_experts", lowest=0) * config.size("moe_intermediate_size"),
+    routings.deepseek_v3,
+    selection_bias=("gate.e_score_correction_bias", "e_score_correction_bias", "gate.expert_bias", "expert_bias"),
+    shared_width=_count_times("moe_intermediate_size"),
 )
-_QWEN3 = Family(_softmax, width="moe_intermediate_size")
-_QWEN3_5 = replace(
-    _QWEN3,
-    routing=_renormalized,
-    shared="shared_expert.",
-    shared_width=lambda config: config.size("shared_expert_intermediate_size"),
-    shared_gate="shared_expert_gate.weight",
+# Its own code renormalises if the config says so, and that of transformers never does.
+_DEEPSEEK_V2 = replace(_DEEPSEEK, routing=routings.deepseek_v2, selection_bias=(), assumed={"norm_topk_prob": (False,)})
+_UNSHARED = replace(_DEEPSEEK, shared_width=lambda config: 0)
+_WITH_A_ROUTER_MODULE = replace(_DEEPSEEK, router=("router.gate.weight", "gate.weight"))
+_GRANITE = Family(
+    _RENORMALIZED,
+    width="intermediate_size",
+    blocks=("block_sparse_moe.",),
+    router=("router.layer.weight", "router.weight"),
+    fused=(("input_linear.weight", "output_linear.weight"), FUSED),
 )
+_GRANITE_SHARED = replace(
+    _GRANITE,
+    shared_beside=("shared_mlp.input_linear.weight", "shared_mlp.output_linear.weight"),
+    shared_width=_width("shared_intermediate_size"),
+)
+# With more groups it would rank them by their best two scores, which numoe does only under a selection bias.
+_MISTRAL = replace(
+    _DEEPSEEK,
+    routing=partial(routings.softmax, scale="routed_scaling_factor"),
+    selection_bias=(),
+    assumed={"n_group": (1,)},
+)
+_MIXTRAL = Family(_RENORMALIZED, width="intermediate_size", **_MIXTRALS_NAMES)
+_QWEN3 = Family(routings.softmax, defaults={"norm_topk_prob": False})
+_OLMOE = replace(_QWEN3, width="intermediate_size")
+_QWEN3_NEXT = Family(routings.softmax, shared_width=_OWN_SHARED_WIDTH, shared_gate=("shared_expert_gate.weight",))
+_QWEN3_5 = replace(_QWEN3_NEXT, routing=_RENORMALIZED)
 
-# By the config's model_type.
+# By the model_type of the config, or else by that of its text_config.
 FAMILIES = {
+    "afmoe": replace(_WITH_A_ROUTER_MODULE, routing=partial(_SIGMOID, scale="route_scale")),
+    "axk2": replace(
+        _DEEPSEEK, routing=partial(routings.sigmoid, scale="routed_scaling_factor"), assumed={"n_group": (1,)}
+    ),
+    "bailing_hybrid": replace(
+        _DEEPSEEK, assumed=dict.fromkeys(["expert_swiglu_limit_list", "share_expert_swiglu_limit_list"], (0,))
+    ),
+    "beam": _UNSHARED,
+    "cohere2_moe": Family(routings.cohere, width="intermediate_size", shared_width=_cohere_shared_width),
+    "deepseek_ocr2_text": _DEEPSEEK_V2,
+    "deepseek_v2": _DEEPSEEK_V2,
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK,
+    "dots1": _DEEPSEEK,
+    "dots3_note_text": replace(_DEEPSEEK, shared_width=_count_times("shared_experts_intermediate_size")),
+    "ernie4_5_moe": replace(
+        _DEEPSEEK,
+        routing=_RENORMALIZED,
+        selection_bias=("moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias"),
+    ),
+    "exaone_moe": _DEEPSEEK,
+    "flex_olmo": _OLMOE,
+    "flint": Family(routings.sigmoid, shared_width=_OWN_SHARED_WIDTH),
     "glm4_moe": _DEEPSEEK,
+    "glm4_moe_lite": _DEEPSEEK,
+    "glm4v_moe_text": _DEEPSEEK,
     "glm_moe_dsa": _DEEPSEEK,
     "gpt_oss": Family(
-        _renormalized,
+        _RENORMALIZED,
+        width="intermediate_size",
         router=("router.weight",),
-        router_bias="router.bias",
+        router_bias=("router.bias",),
         interleaved=True,
         activation="gpt_oss",
-        swiglu_alpha=1.702,
-        swiglu_limit=7,
+        assumed={"swiglu_alpha": (1.702,), "swiglu_limit": (7,)},
     ),
-    "granitemoe": Family(
-        _renormalized,
-        blocks=("block_sparse_moe.",),
-        router=("router.layer.weight", "router.weight"),
-        fused=(("input_linear.weight", "output_linear.weight"), FUSED),
+    "granitemoe": _GRANITE,
+    "granitemoe_swa": _GRANITE_SHARED,
+    "granitemoehybrid": _GRANITE_SHARED,
+    "granitemoeshared": _GRANITE_SHARED,
+    "hunyuan_v1_moe": Family(
+        _RENORMALIZED, width="intermediate_size", router=("gate.wg.weight",), shared_width=_width("intermediate_size")
     ),
-    "mixtral": Family(_renormalized, blocks=("block_sparse_moe.", "mlp."), apart=("w1", "w3", "w2")),
-    "olmoe": Family(_softmax),
+    "hy_v3": replace(_WITH_A_ROUTER_MODULE, routing=partial(_SIGMOID, scale="router_scaling_factor")),
+    "jamba": Family(
+        partial(routings.softmax, renormalize=False),
+        width="intermediate_size",
+        blocks=("feed_forward.",),
+        router=("router.weight",),
+    ),
+    "kimi_k2": _DEEPSEEK,
+    "kimi_linear": replace(_DEEPSEEK, **_MIXTRALS_NAMES),
+    "laguna": Family(
+        partial(_SIGMOID, scale="moe_routed_scaling_factor"),
+        selection_bias=("experts.e_score_correction_bias", "gate.e_score_correction_bias"),
+        shared_width=_OWN_SHARED_WIDTH,
+        assumed={"moe_router_logit_softcapping": (0,), "moe_apply_router_weight_on_input": (False,)},
+    ),
+    "lara_mini": replace(_QWEN3_NEXT, shared_gate=()),
+    "lfm2_moe": replace(
+        _UNSHARED,
+        routing=partial(routings.sigmoid, scale="routed_scaling_factor"),
+        blocks=("feed_forward.",),
+        apart=_MIXTRAL.apart,
+        assumed={"use_expert_bias": (True,)},
+    ),
+    "mellum": Family(routings.softmax),
+    "mimo_v2_flash": _UNSHARED,
+    "minicpm5_moe": _DEEPSEEK,
+    "minimax": _MIXTRAL,
+    "minimax_m2": replace(_MIXTRAL, routing=_SIGMOID, selection_bias=_DEEPSEEK.selection_bias),
+    "mistral4": _MISTRAL,
+    "mixtral": _MIXTRAL,
+    "olmoe": _OLMOE,
+    "qwen2_moe": replace(_QWEN3_NEXT, defaults=_QWEN3.defaults),
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_moe": _QWEN3,
+    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_vl_moe_text": Family(_RENORMALIZED, may_be_transposed=True),
+    "qwen4_exp_text": _QWEN3_NEXT,
+    "qwen4_moe_text": _QWEN3_NEXT,
+    "solar_open": _DEEPSEEK,
+    "unlimited_ocr_text": _DEEPSEEK_V2,
 }

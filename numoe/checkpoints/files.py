@@ -36,8 +36,10 @@ def dtype_name(dtype: np.dtype) -> str:
 class Config(dict[str, Any]):
     """The contents of config.json."""
 
-    def flag(self, key: str) -> bool:
-        return flag(f"{key} in config.json", self[self._first((key,))])
+    def flag(self, *keys: str) -> bool:
+        """As `size`. A null is false, as it is for the models' own code."""
+        key = next((key for key in keys if key in self), None) or self._first(keys)
+        return self[key] is not None and flag(f"{key} in config.json", self[key])
 
     def number(self, key: str) -> float:
         value = self[self._first((key,))]

@@ -162,7 +162,7 @@ DAMAGE = {
     "pickled weights are never read": lambda folder: (folder / "model.safetensors").rename(
         folder / "pytorch_model.bin"
     ),
-    "is 'llama'; it must be one of 'deepseek_v3'": config(model_type="llama"),
+    "is 'llama'; it must be one of '": config(model_type="llama"),
     "hidden_act in config.json is 'gelu'": config(hidden_act="gelu"),
     "swiglu_limit in config.json is 10": config(swiglu_limit=10),
     "quant_method in config.json is 'awq'": config(quantization_config={"quant_method": "awq"}),

@@ -1,0 +1,94 @@
+"""Finds every model type with experts in the installed transformers, and builds each tiny and random."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.numoe.torch_support import torch
+
+transformers = pytest.importorskip("transformers")
+
+HIDDEN, LAYERS = 64, 4
+# What each key of a config becomes, by the first pattern that matches it. Only the experts' blocks are ever run.
+_SIZES = {
+    r"hidden_size|d_model|adapter_(in|out)\w+": HIDDEN,
+    r"num_hidden_layers|n_layers|num_layers|depth|(num_)?(en|de)coder_layers": LAYERS,
+    r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
+    r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 3,
+    r"(n|num)_shared_experts": 2,
+    r"n_group|num_expert_group": 4,
+    r"topk_group": 2,
+    r".*scaling_factor|route_scale": 1.7,
+    r"moe_intermediate_size|expert_ffn_hidden_size": 96,
+    r".*share.*(_size|_dim)": 160,
+    r".*intermediate_size.*|ffn_hidden_size|d_ff|.*ffn_dim": 128,
+    r".*vocab_size.*": 64,
+    r".*token_id": 0,
+    r"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
+    r".*lora_rank|.*lowrank|ple_embed_dim|out_hidden_size": 16,
+    r".*(num_attention|num_key_value|linear_num_\w+|index_n|_num|^num|^n)_heads": 2,
+}
+# What some types need besides, since their defaults build no model or one that numoe refuses.
+_BY_TYPE = {
+    "cohere2_moe": {"shared_expert_combination_strategy": "sum"},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["sparse"] * LAYERS},
+    "deepseek_v2": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
+    "hunyuan_v1_moe": {"head_dim": 16, "moe_topk": [1, 2, 2, 3]},
+    "lfm2_moe": {"layer_types": ["full_attention"] * LAYERS},
+    "mistral4": {"n_group": 1, "topk_group": 1},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 16}
+    | {"indexer_compress_ratio": 4},
+}
+_WITH_EXPERTS = re.compile(r"^class \w*(Experts|SparseMoe|SparseMLP|MoE|Moe)\w*\(", re.MULTILINE)
+
+
+def model_types():
+    """Those that a checkpoint can name: each has a model class of its own, in a file with a class for experts."""
+    auto = transformers.models.auto
+    folder = Path(transformers.__file__).parent / "models"
+    modules = {path.parent.name for path in folder.glob("*/modeling_*.py") if _WITH_EXPERTS.search(path.read_text())}
+    names = {*auto.modeling_auto.MODEL_MAPPING_NAMES, *auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    return sorted(name for name in names if auto.configuration_auto.model_type_to_module_name(name) in modules)
+
+
+def _shrunk(config):
+    layers, changes = getattr(config, "num_hidden_layers", None), {}
+    for key, value in config.to_dict().items():
+        size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
+        if key in config.sub_configs and value is not None:
+            changes[key] = _shrunk(getattr(config, key)) | {"model_type": getattr(config, key).model_type}
+        elif isinstance(value, list) and len(value) == layers:
+            changes[key] = value[:1] + value[1 - LAYERS :]
+        elif size is not None and (type(value) is type(size) or (value is None and "expert" in key)):
+            changes[key] = size
+    return changes | _BY_TYPE.get(config.model_type, {})
+
+
+def tiny_config(model_type, **changes):
+    kind = transformers.CONFIG_MAPPING[model_type]
+    return kind(**_shrunk(kind()) | changes)
+
+
+def tiny_model(config):
+    """In bfloat16. The last layer's experts and router are random, biases too, and all else is zero."""
+    kinds = transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM, transformers.AutoModel
+    kind = next(kind for kind in kinds if type(config) in kind._model_mapping)
+    with torch.device("meta"):
+        model = kind.from_config(config, dtype=torch.bfloat16)
+    assert model.num_parameters() < 1e8, model.num_parameters()
+    model.to_empty(device="cpu").tie_weights()
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        is_used = tensor.is_floating_point() and re.search(rf"layers\.{LAYERS - 1}\..*(mlp|moe|feed_forward)", name)
+        tensor.normal_(0, 0.15) if is_used else tensor.zero_()
+    return model.eval()
+
+
+def last_block(model):
+    """The last layer's router and experts as a function, with the shared expert where the layer holds that beside."""
+    modules = dict(model.named_modules())
+    name = next(name for name in reversed(modules) if re.search(rf"layers\.{LAYERS - 1}\.\w+\.experts$", name))
+    block, layer = (modules[name.rsplit(".", up)[0]] for up in (1, 2))
+    shared = getattr(layer, "shared_mlp", None)
+    return block if shared is None else lambda x: block(x) + shared(x)
