@@ -61,7 +61,7 @@ class Strips(WeightLayout):
         )
         if self.packing.family == "bf16":
             values = codes.view(BFLOAT16).astype(FLOAT32)
-        elif self.packing.family in ("int4", "integer"):
+        elif packed.format.gguf or packed.format.element_type.is_integer:
             values = codes - fields.get("zero", np.float32(self.packing.zero))
         else:
             values = _table(packed.format).ravel()[codes]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from emulate.formats import FORMAT_NAMES
+from numoe.selftest.plan import FORMATS
 from tests.numoe.kernels.record_digests import digests
 
 RECORDINGS = [json.loads(path.read_text()) for path in sorted(Path(__file__).with_name("digests").glob("*.json"))]
@@ -20,6 +22,12 @@ CASES = [
 def test_a_recording_says_whether_it_comes_from_a_gpu():
     sources = {(recording["backend"], recording["device"]) for recording in RECORDINGS}
     assert sources == {("cuda", "NVIDIA H100 80GB HBM3"), ("emulate", "the emulator")}
+
+
+@pytest.mark.parametrize("arch", FORMATS)
+def test_every_format_has_digests_on_every_architecture_with_kernels(arch):
+    recorded = {format for recording in RECORDINGS if recording["arch"] == arch for format in recording["digests"]}
+    assert set(FORMAT_NAMES) - recorded == set()
 
 
 @pytest.mark.parametrize(("backend", "arch", "format", "recorded"), CASES)
