@@ -7,6 +7,7 @@ from typing import Any, Self
 from emulate.activations import Activation, resolve_activation
 from emulate.checks import flag, integer
 from emulate.formats import Format, resolve_formats, stored_forms
+from emulate.formats.presets import needs_no_quantizing
 from emulate.recipe import Recipe, is_decoded_by_default
 from numoe.arrays import checks
 from numoe.arrays.composites import Referable, Replacements, constructed
@@ -211,7 +212,7 @@ class Experts(Referable):
     def in_format(self, format: Formats, *, backend: str = "auto", arch: str | None = None) -> "Experts":
         """The same experts with their values quantised anew. A matrix that has its format already is kept."""
         matrices = [
-            old if _is_in(old.format, new) else quantize(_values_of(old), new, backend=backend, arch=arch)
+            old if needs_no_quantizing(old.format, new) else quantize(_values_of(old), new, backend=backend, arch=arch)
             for old, new in zip(self.matrices, resolve_formats(format), strict=True)
         ]
         return Experts(*matrices, activation=self._activation, recipe=self._recipe_for(matrices), **self.biases)
@@ -309,11 +310,6 @@ def _values_of(matrix: Quantized) -> Any:
         return matrix.dequantize()
     stored = matrix.stored
     return stored.place.wrap(stored.data.read(stored.place, rows=True))
-
-
-def _is_in(stored: Format, wanted: Format) -> bool:
-    """Whether quantising anew could only lose: an INT4 preset takes fp16 scales as well as its own."""
-    return stored in stored_forms(wanted) and stored.block == wanted.block
 
 
 def _check_format(name: str, matrix: Quantized, wanted: Format) -> None:

@@ -58,6 +58,11 @@ def stored_forms(format: Format) -> list[Format]:
     return next((preset.stored_forms for preset in PRESETS.values() if preset.weight == format), [format])
 
 
+def needs_no_quantizing(stored: Format, wanted: Format) -> bool:
+    """Whether quantising anew could only lose: an INT4 preset takes fp16 scales as well as its own."""
+    return stored in stored_forms(wanted) and stored.block == wanted.block
+
+
 def resolve_format(format: str | Format, role: str = "weight") -> Format:
     """The Format that a name or a Format stands for, for weights or for activations."""
     one_of("role", role, ("weight", "activation"))

@@ -10,8 +10,9 @@ from emulate.formats import Format
 from emulate.formats.quantizers import QuantizedArray
 from emulate.recipe import Recipe, is_decoded_by_default
 from numoe.checkpoints.declarations import Declarations
-from numoe.checkpoints.dialects import FileMatrix, dialect_of, find_matrix
+from numoe.checkpoints.dialects import dialect_of, find_matrix
 from numoe.checkpoints.families import MODEL_PREFIXES, PROJECTIONS, Family
+from numoe.checkpoints.file_matrix import FileMatrix, Wanted
 from numoe.checkpoints.files import FLOATS, Checkpoint, Stored
 from numoe.checkpoints.stack import Stack
 from numoe.experts import Experts
@@ -156,9 +157,7 @@ class MoEBlock:
     def _expect(self, name: str) -> bool:
         """Whether there is such a matrix, in any dialect."""
         dialect = dialect_of(self._prefix + name, self._checkpoint.files)
-        self._unexpected.difference_update(
-            self._prefix + name + suffix for suffix in (dialect.suffixes if dialect else ())
-        )
+        self._unexpected.difference_update(dialect.names(self._prefix + name) if dialect else ())
         return dialect is not None
 
     def _apart(self, names: Sequence[str], hidden: int, width: int) -> list[FileMatrix]:
@@ -174,7 +173,7 @@ class MoEBlock:
         ]
 
     def _matrix(self, name: str, shape: tuple[int, ...], **options: bool) -> FileMatrix:
-        return find_matrix(self._checkpoint, self._declarations, name, shape, **options)
+        return find_matrix(self._checkpoint, Wanted(name, shape, self._declarations, **options))
 
 
 def _halves(fused: QuantizedArray, interleaved: bool) -> list[QuantizedArray]:
@@ -184,4 +183,5 @@ def _halves(fused: QuantizedArray, interleaved: bool) -> list[QuantizedArray]:
     def half(array: Any, index: int) -> Any:
         return None if array is None else array[index::2] if interleaved else np.split(array, 2)[index]
 
-    return [fused._replace(data=half(fused.data, index), scales=half(fused.scales, index)) for index in (0, 1)]
+    parts = ["data", "scales", "zero_points"] + ["global_scale"] * (fused.format.global_scale == "row")
+    return [fused._replace(**{part: half(getattr(fused, part), index) for part in parts}) for index in (0, 1)]

@@ -9,7 +9,7 @@ from emulate.checks import integer, one_of
 from emulate.formats import Format, resolve_format
 from numoe.checkpoints.files import Checkpoint, Config, read_json
 
-_QUANT_METHODS = ("fp8", "modelopt", "compressed-tensors", "mxfp4")
+_QUANT_METHODS = ("fp8", "modelopt", "compressed-tensors", "mxfp4", "awq", "gptq")
 _MODELOPT_CONFIG = "hf_quant_config.json"  # Older exports say nothing in config.json.
 _UNQUANTISED = 16  # Bits.
 _FP8_BLOCK = resolve_format("fp8_block")
@@ -45,23 +45,50 @@ class Declarations:
         self._groups = [_group(*item) for item in _object("config_groups", self._fields.get("config_groups")).items()]
         self._modelopt_fields: dict[str, Any] | None = None
 
-    def of(self, tensor: str, format: Format, *, by_modelopt: bool) -> Declared:
+    def of(self, tensor: str, format: Format, *, by_modelopt: bool = False) -> Declared:
         """For a quantised matrix whose tensors look like `format`."""
         module = tensor.removesuffix(".weight")
         declared = self._by_groups(module, format)
         algorithm_bits = self._by_algorithm(module) if by_modelopt else 0
         return declared._replace(activation_bits=max(declared.activation_bits, algorithm_bits))
 
-    def _by_groups(self, module: str, format: Format) -> Declared:
+    def has_blocks(self, tensor: str) -> bool:
+        """Whether an FP8 matrix is said to have a scale for each block of rows and columns."""
+        groups = self._groups_for(tensor.removesuffix(".weight"), _FP8_BLOCK)
+        return bool(self._fields.get("weight_block_size")) or any(
+            group.weights.get("block_structure") for group in groups
+        )
+
+    def packed_integers(self, tensor: str) -> tuple[str, int, int | None]:
+        """AWQ's or GPTQ's layout, the bits of a code, and the inputs that share a scale, unless they all do."""
+        fields = self._fields
+        if (method := fields.get("quant_method")) not in ("awq", "gptq"):
+            raise ValueError(f"{tensor} is AWQ's or GPTQ's, and no quant_method in config.json says which")
+        if method == "awq":
+            one_of("version in config.json", str(fields.get("version", "gemm")).lower(), ("gemm",))
+            if fields.get("backend") == "llm-awq":
+                raise ValueError("backend in config.json is 'llm-awq', which packs its codes in an order of its own")
+            layout, widths = "awq", [4]
+        else:
+            key = "checkpoint_format" if "checkpoint_format" in fields else "format"
+            layout, widths = fields.get(key, "gptq"), [4, 8]
+            one_of(f"{key} in config.json", layout, ("gptq", "gptq_v2"))
+        if (bits := fields.get("bits")) not in widths:
+            raise ValueError(f"bits in config.json is {bits!r}; it must be {' or '.join(map(str, widths))}")
+        return layout, bits, _group_size("group_size in config.json", fields.get("group_size", 128))
+
+    def _groups_for(self, module: str, format: Format) -> list["_ConfigGroup"]:
         """compressed-tensors' groups. Where none names the module, any that has such weights may be meant."""
-        if not self._groups:
-            return Declared(format)
         ranks = [max((_closeness(target, module) for target in group.targets), default=0) for group in self._groups]
         closest = [group for group, rank in zip(self._groups, ranks, strict=True) if rank == max(ranks)]
-        fitting = [group for group in closest if group.has_elements_of(format)] or closest
-        declared = [group.declared(module, format) for group in fitting]
+        return [group for group in closest if group.has_elements_of(format)] or closest
+
+    def _by_groups(self, module: str, format: Format) -> Declared:
+        if not self._groups:
+            return Declared(format)
+        declared = [group.declared(module, format) for group in self._groups_for(module, format)]
         if len({one.format for one in declared}) > 1:
-            raise ValueError(f"config_groups in config.json give {module} more than one block_structure")
+            raise ValueError(f"config_groups in config.json give {module} more than one block_structure or group_size")
         return max(declared, key=lambda one: one.activation_bits)
 
     def _by_algorithm(self, module: str) -> int:
@@ -90,7 +117,8 @@ class _ConfigGroup(NamedTuple):
     outputs: dict[str, Any]
 
     def has_elements_of(self, format: Format) -> bool:
-        return self.weights.get("num_bits") == format.element_type.bits and self.weights.get("type", "float") == "float"
+        kind = _type_of(format)
+        return self.weights.get("num_bits") == format.element_type.bits and self.weights.get("type", kind) == kind
 
     def declared(self, module: str, format: Format) -> Declared:
         if format == _FP8_BLOCK and (block := self.weights.get("block_structure")) is not None:
@@ -98,14 +126,17 @@ class _ConfigGroup(NamedTuple):
             if not isinstance(sides, list) or len(sides) != 2 or not all(str(side).isdecimal() for side in sides):
                 raise ValueError(f"block_structure of {self.name} in config.json is {block!r}; it must be two sizes")
             format = replace(format, block=(int(sides[0]), int(sides[1])))
-        assert format.block is not None
+        is_integer, group = format.element_type.is_integer, self.weights.get("group_size")
+        if is_integer and (size := _group_size(f"group_size of {self.name} in config.json", group)):
+            format = replace(format, block=(1, size))
+        rows, columns = format.block or (1, -1)
         implied = {
-            "type": "float",
+            "type": _type_of(format),
             "num_bits": format.element_type.bits,
-            "symmetric": True,
+            "symmetric": not format.zero_point,
             "dynamic": False,
-            "group_size": format.block[1],
-            "block_structure": self.weights.get("block_structure") if format.block[0] > 1 else list(format.block),
+            "group_size": group if is_integer else columns,
+            "block_structure": self.weights.get("block_structure") if rows > 1 else [rows, columns],
             "sub_block_structure": None,
         }
         for key, value in implied.items():
@@ -116,10 +147,20 @@ class _ConfigGroup(NamedTuple):
                 )
         if self.outputs:
             raise ValueError(f"{self.name} in config.json has output_activations; numoe does not quantise those")
+        if is_integer:  # These meet bf16 activations by default, whatever they were made for.
+            return Declared(format)
         if self.inputs.get("type", "float") != "float":
             raise ValueError(f"input_activations of {self.name} in config.json are {self.inputs['type']}, not floats")
         bits = self.inputs.get("num_bits", 8) if self.inputs else _UNQUANTISED
         return Declared(format, integer(f"num_bits of {self.name}'s input_activations in config.json", bits, 1))
+
+
+def _type_of(format: Format) -> str:
+    return "int" if format.element_type.is_integer else "float"
+
+
+def _group_size(name: str, size: Any) -> int | None:
+    return None if size in (None, -1) else integer(name, size, 1)
 
 
 def _group(name: str, fields: Any) -> _ConfigGroup:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from emulate.formats import Format, quantizers
+from emulate.formats.presets import needs_no_quantizing
 from emulate.formats.quantizers import QuantizedArray
 from numoe.quantized import Quantized
 
@@ -17,11 +18,12 @@ class Stack:
         self._arrays: list[Any] = []
 
     def put(self, index: int, matrix: QuantizedArray) -> None:
-        self._format = self._format or matrix.format
+        if self._format is None or (not self._arrays and needs_no_quantizing(matrix.format, self._format)):
+            self._format = matrix.format
         if matrix.format != self._format:
             if not self._converts:
                 raise ValueError(f"the experts are stored as both {self._format} and {matrix.format}; give a format")
-            values = matrix.data if matrix.scales is None else quantizers.dequantize(matrix)
+            values = quantizers.dequantize(matrix) if matrix.format.has_scales else matrix.data
             matrix = quantizers.quantize(values, self._format)
         arrays = [matrix.data, matrix.scales, matrix.global_scale, matrix.zero_points]
         if not self._arrays:

@@ -18,11 +18,15 @@ PROJECTIONS = ("gate", "up", "down")
 WEIGHT_ONLY = numoe.Recipe(activations="bf16")
 
 
+def named(matrix, suffix):
+    return (matrix.removesuffix(".weight") if suffix.startswith(".") else matrix) + suffix
+
+
 def rewrite(folder, encode, quantization_config):
     """`encode` takes a routed expert's matrix and returns its tensors, by what they append to the name."""
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if re.search(r"\.experts\..*(weight|proj)$", name)]:
-        tensors |= {name + suffix: part.contiguous() for suffix, part in encode(tensors.pop(name)).items()}
+        tensors |= {named(name, suffix): part.contiguous() for suffix, part in encode(tensors.pop(name)).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
@@ -34,12 +38,6 @@ def assert_decodes(experts, decode, rtol=0.0):
         expected = torch.stack([decode(EXPERT.format(expert, projection)).float() for expert in range(8)])
         ours = torch.from_numpy(getattr(experts, projection).dequantize())
         torch.testing.assert_close(ours, expected, rtol=rtol, atol=0)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    small_model("glm4_moe", moe_intermediate_size=256).save_pretrained(tmp_path)
-    return tmp_path
 
 
 def transformers_fp8(scale_dtype=torch.float32, **options):
@@ -97,6 +95,14 @@ def test_fused_block_fp8_is_the_same_and_is_requantised_only_on_request(folder, 
         ("MXFP4", "mxfp4-pack", "mxfp4", None),
         ("MXFP4A16", "mxfp4-pack", "mxfp4", WEIGHT_ONLY),
         ("FP8_BLOCK", "float", "fp8_block", None),
+        ("FP8_DYNAMIC", "float", "fp8_channel", None),
+        ("FP8", "float", "fp8_channel", None),
+        ("MXFP8", "mxfp8", "mxfp8", None),
+        ("W4A16", "pack", "int4_g128", None),
+        ("W4A16_ASYM", "pack", "uint4_g128", None),
+        ("W4AFP8", "pack", "int4_g128", None),
+        ("W8A16", "pack", "int8", None),
+        ("W8A8", "int", "int8", None),
     ],
 )
 def test_compressed_tensors(folder, preset, stored_as, format, recipe):
@@ -105,14 +111,19 @@ def test_compressed_tensors(folder, preset, stored_as, format, recipe):
 
     scheme = preset_name_to_scheme(preset, ["Linear"])
     compressor = library.compressors.BaseCompressor.get_value_from_registry(f"{stored_as}-quantized")
-    height, width = scheme.weights.block_structure or (1, scheme.weights.group_size)
+    is_integer = scheme.weights.type == "int"
 
     def encode(matrix):
+        height = len(matrix) if scheme.weights.strategy == "tensor" else 1
+        height, width = scheme.weights.block_structure or (height, scheme.weights.group_size or matrix.shape[1])
         blocks, state = matrix.float().unflatten(1, (-1, width)).unflatten(0, (-1, height)), {"weight": matrix.float()}
         if format == "nvfp4":
             state["weight_global_scale"] = utils.generate_gparam(blocks.min(), blocks.max())
         ends = blocks.amin((1, 3)), blocks.amax((1, 3))
-        state["weight_scale"], _ = utils.calculate_qparams(*ends, scheme.weights, state.get("weight_global_scale"))
+        scales, zeros = utils.calculate_qparams(*ends, scheme.weights, state.get("weight_global_scale"))
+        state |= (
+            {"weight_scale": scales.bfloat16(), "weight_zero_point": zeros} if is_integer else {"weight_scale": scales}
+        )
         return {name.removeprefix("weight"): part for name, part in compressor.compress(state, scheme).items()}
 
     config = library.QuantizationConfig(config_groups={"group_0": scheme}, format=f"{stored_as}-quantized")
@@ -120,10 +131,15 @@ def test_compressed_tensors(folder, preset, stored_as, format, recipe):
 
     def decode(name):
         state = {"weight" + key.removeprefix(name): part for key, part in tensors.items() if key.startswith(name)}
+        if is_integer:  # Or the library would round the products to the scales' type.
+            state["weight_scale"] = state["weight_scale"].float()
         return compressor.decompress(state, scheme)["weight"]
 
     experts = numoe.load(folder, layer=1).experts
-    assert (str(experts.gate.format), experts.recipe) == (format, recipe)
+    assert (experts.gate.format.element if format == "int8" else str(experts.gate.format), experts.recipe) == (
+        format,
+        recipe,
+    )
     assert_decodes(experts, decode, rtol=2**-8 if format == "nvfp4" else 0)  # The library rounds NVFP4 to bfloat16.
 
 
@@ -190,10 +206,10 @@ def fp8(matrix):
     ("encode", "config", "cause"),
     [
         (lambda m: {"": fp8(m)}, None, "is stored as F8_E4M3"),
-        (lambda m: {"": fp8(m), "_scale": torch.ones(len(m), 1)}, None, "one float32 scale per 128x128"),
+        (lambda m: {"": fp8(m), "_scale": torch.ones(len(m), 2)}, None, "one float32 scale per 128x128"),
         (lambda m: {"": m, "_zero_point": torch.ones(1)}, None, "weight_zero_point, which belongs neither"),
         (lambda m: {"_packed": m.int(), "_scale": torch.ones(1)}, None, "weight_packed is stored as I32"),
-        (lambda m: {"": m}, {"quant_method": "gptq"}, "quant_method in config.json is 'gptq'"),
+        (lambda m: {"": m}, {"quant_method": "hqq"}, "quant_method in config.json is 'hqq'"),
         (lambda m: {"": m}, {"quant_method": "fp8", "weight_block_size": [1, 32]}, "weight_block_size"),
         (lambda m: {"": m}, {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
     ],

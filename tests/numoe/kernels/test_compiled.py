@@ -31,7 +31,7 @@ FORBIDDEN = {
 }
 DTYPES, MAX_TOKENS = [*plan.HALVES, "float32"], 4096
 # All the GEMMs of a format and a recipe take about half a minute to compile. These have each mainloop and decoder.
-IN_CI = {"sm_90": ("fp8_block", "bf16", "mxfp4", "uint4_g32")}
+IN_CI = {"sm_90": ("fp8_block", "mxfp4")}
 each_scope = pytest.mark.parametrize(
     ("arch", "formats"),
     [

@@ -1,0 +1,97 @@
+"""Checks and decodes matrices of integers, as compressed-tensors, AWQ and GPTQ store them."""
+
+import numpy as np
+
+from emulate.formats import Format
+from emulate.formats.elements import element_named
+from emulate.formats.packing import pack, unpack
+from emulate.formats.quantizers import QuantizedArray
+from emulate.integers import ceil_div
+from numoe.checkpoints.file_matrix import FileMatrix, Wanted
+from numoe.checkpoints.files import FLOATS, Stored
+
+_SCALE_TYPES = dict(zip(FLOATS, ("bf16", "fp16", "float32"), strict=True))
+_WORDS = ("I32",)
+_AWQ_PLACES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # Of a word's eight outputs, among its nibbles.
+
+
+def int8(wanted: Wanted, codes: Stored, scales: Stored) -> FileMatrix:
+    format = wanted.declarations.of(wanted.name, _format(wanted.shape[-1], scales, 8, signed=True)).format
+    tensors = codes.checked(("I8",), wanted.shape), scales.checked(FLOATS, format.scale_shape(wanted.shape) or ())
+    return FileMatrix(format, tensors, lambda codes, scales: QuantizedArray(codes, scales, format))
+
+
+def compressed(
+    wanted: Wanted, words: Stored, scales: Stored, _: Stored, zeros: Stored | None, groups: Stored | None
+) -> FileMatrix:
+    """Codes and zero points are stored plus half their range, the codes packed along a row and the others down."""
+    *stack, rows, columns = wanted.shape
+    words.checked(_WORDS, *((*stack, rows, columns * bits // 32) for bits in (4, 8)))
+    bits = words.shape[-1] * 32 // columns
+    format = wanted.declarations.of(wanted.name, _format(columns, scales, bits, signed=zeros is None)).format
+    scales.checked(FLOATS, format.scale_shape(wanted.shape) or ())
+    optional = {
+        "zeros": zeros and zeros.checked(_WORDS, (*stack, rows * bits // 32, scales.shape[-1])),
+        "groups": groups and groups.checked(_WORDS, (*stack, columns)),
+    }
+
+    def decode(words: np.ndarray, scales: np.ndarray, *others: np.ndarray) -> QuantizedArray:
+        read = dict(zip(filter(optional.get, optional), others, strict=True))
+        _check_groups_in_order(groups, read.get("groups"), format)
+        if zeros is None:
+            signs = np.uint8(0x88 if bits == 4 else 0x80)
+            return QuantizedArray((words.view(np.uint8) ^ signs).view(format.dtype), scales, format)
+        return QuantizedArray(words.view(np.uint8), scales, format, zero_points=_fields(read["zeros"].T, bits).T)
+
+    return FileMatrix(format, (words, scales, *filter(None, optional.values())), decode)
+
+
+def awq_or_gptq(
+    wanted: Wanted, words: Stored, scales: Stored, zeros: Stored, groups: Stored | None, bias: Stored | None
+) -> FileMatrix:
+    """Both are [in, out]. AWQ packs its codes along the outputs, and GPTQ along the inputs."""
+    *stack, rows, columns = wanted.shape
+    layout, bits, group = wanted.declarations.packed_integers(words.name)
+    format = _format(group or columns, scales, bits, signed=False)
+    count, packed_rows = ceil_div(columns, group or columns), rows * bits // 32
+    words.checked(_WORDS, (*stack, columns, packed_rows) if layout == "awq" else (*stack, columns * bits // 32, rows))
+    tensors = words, scales.checked(FLOATS, (*stack, count, rows)), zeros.checked(_WORDS, (*stack, count, packed_rows))
+    optional = {
+        "groups": groups and groups.checked(_WORDS, (*stack, columns)),
+        "bias": bias and bias.checked(FLOATS, (*stack, rows)),
+    }
+
+    def by_output(words: np.ndarray) -> np.ndarray:
+        fields = _fields(words, bits)
+        return (fields.reshape(-1, 8)[:, _AWQ_PLACES].reshape(fields.shape) if layout == "awq" else fields).T
+
+    def decode(words: np.ndarray, scales: np.ndarray, zeros: np.ndarray, *others: np.ndarray) -> QuantizedArray:
+        read = dict(zip(filter(optional.get, optional), others, strict=True))
+        _check_groups_in_order(groups, read.get("groups"), format)
+        if bias and read["bias"].any():  # AutoGPTQ writes zeros for a model that has none.
+            raise ValueError(f"{bias.name} is not zero, though the experts of this model_type have no bias")
+        data = pack(by_output(words)) if layout == "awq" else np.ascontiguousarray(words.T).view(np.uint8)
+        zero_points = (by_output(zeros) + (layout == "gptq")) & (1 << bits) - 1  # Its first version stores one less.
+        return QuantizedArray(data, scales.T, format, zero_points=zero_points)
+
+    return FileMatrix(format, (*tensors, *filter(None, optional.values())), decode)
+
+
+def _format(group: int, scales: Stored, bits: int, *, signed: bool) -> Format:
+    scale = _SCALE_TYPES[scales.checked(FLOATS, scales.shape).dtype]
+    element = f"{'int' if signed else 'uint'}{bits}"
+    return Format(element, block=(1, group), scale=scale, packed=bits < 8, full_range=signed)
+
+
+def _fields(words: np.ndarray, bits: int) -> np.ndarray:
+    """uint8: the words of each row taken apart, lowest bits first."""
+    return unpack(np.ascontiguousarray(words).view(np.uint8), element_named(f"uint{bits}"))
+
+
+def _check_groups_in_order(stored: Stored | None, groups: np.ndarray | None, format: Format) -> None:
+    assert format.block is not None
+    if stored and groups is not None and (groups != np.arange(len(groups)) // format.block[1]).any():
+        raise ValueError(
+            f"{stored.name} shuffles the inputs among the groups, as desc_act and actorder do; "
+            "numoe reads only groups of neighbouring inputs"
+        )
