@@ -35,7 +35,7 @@ class FileExperts(NamedTuple):
     def read(self, checkpoint: Checkpoint, formats: Sequence[Format | None], activation: str) -> Experts:
         stacks = [Stack(len(self.matrices), format) for format in formats]
         for index, expert in enumerate(self.matrices):
-            parts = self._parts(expert, checkpoint)
+            parts = self.parts(expert, checkpoint)
             for stack in stacks:
                 stack.put(index, next(parts))  # A name for the part would keep it alive while the next is read.
         biases: dict[str, Any] = {}
@@ -53,7 +53,7 @@ class FileExperts(NamedTuple):
             return _WEIGHT_ONLY
         return None
 
-    def _parts(self, expert: list[FileMatrix], checkpoint: Checkpoint) -> Iterator[QuantizedArray]:
+    def parts(self, expert: list[FileMatrix], checkpoint: Checkpoint) -> Iterator[QuantizedArray]:
         """Gate, up and down, each read only when it is asked for."""
         *gate_and_up, down = expert
         if len(gate_and_up) == 1:
@@ -70,23 +70,25 @@ class MoEBlock:
         self, checkpoint: Checkpoint, declarations: Declarations, family: Family, layer: int, layers: int
     ) -> None:
         self._checkpoint, self._declarations, self._family = checkpoint, declarations, family
-        if (found := self._locate(layer)) is None:
+        if (found := self.locate(checkpoint, family, layer)) is None:
             raise self._no_router(layer, layers)
         self._layer_prefix, block, self.router = found
         self._prefix = self._layer_prefix + block
         self._unexpected = {name for name in checkpoint.files if name.startswith(self._prefix)}
 
-    def _locate(self, layer: int) -> tuple[str, str, str] | None:
+    @staticmethod
+    def locate(checkpoint: Checkpoint, family: Family, layer: int) -> tuple[str, str, str] | None:
         """The name of a layer's router, as the layer's prefix, the block's name and the rest."""
         layers = [f"{model}layers.{layer}." for model in MODEL_PREFIXES]
-        names = product(layers, self._family.blocks, self._family.router)
-        return next((parts for parts in names if "".join(parts) in self._checkpoint.files), None)
+        names = product(layers, family.blocks, family.router)
+        return next((parts for parts in names if "".join(parts) in checkpoint.files), None)
 
     def _no_router(self, layer: int, layers: int) -> ValueError:
         name, family = self._checkpoint.name, self._family
         dense = [f"layers.{layer}.{block}{down}." for block in family.blocks for down in ("down_proj", "w2")]
         if any(part in tensor for tensor in self._checkpoint.files for part in dense):
-            others = (other for other in chain(range(layer + 1, layers), range(layer)[::-1]) if self._locate(other))
+            nearest_first = chain(range(layer + 1, layers), range(layer)[::-1])
+            others = (other for other in nearest_first if self.locate(self._checkpoint, family, other))
             return ValueError(f"layer {layer} of {name} is dense; the next with experts is {next(others, 'none')}")
         return ValueError(f"{name} has no tensor model.layers.{layer}.{family.blocks[0]}{family.router[0]}")
 
@@ -105,9 +107,10 @@ class MoEBlock:
         family = self._family
         fused = next((names for names in family.fused if self._expect(names[0])), None)
         if fused is None:
-            names = [[f"experts.{expert}.{name}.weight" for name in family.apart] for expert in range(count)]
+            names = self._apart_in_block(count)
             for name in (name for expert in names for name in expert):
                 self._expect(name)
+            self._unexpected -= {self._prefix + name for name in family.selection_bias}  # One family's is among these.
             self._check_expected("experts.")
             return FileExperts([self._apart(names[expert], hidden, width) for expert in wanted])
         self._expect(fused[1])
@@ -118,6 +121,13 @@ class MoEBlock:
             bias = self.floats(f"{name}_bias", count, size)
             biases.append(bias.part(wanted.start)._replace(shape=(len(wanted), size)))
         return FileExperts([[gate_up.part(expert), down.part(expert)] for expert in wanted], family.interleaved, biases)
+
+    def names_apart(self, count: int) -> list[list[str]]:
+        """The full names of each routed expert's three matrices, whether or not they are stored so."""
+        return [[self._prefix + name for name in expert] for expert in self._apart_in_block(count)]
+
+    def _apart_in_block(self, count: int) -> list[list[str]]:
+        return [[f"experts.{expert}.{name}.weight" for name in self._family.apart] for expert in range(count)]
 
     def shared(self, hidden: int, width: int) -> FileExperts:
         if self._family.shared_beside:

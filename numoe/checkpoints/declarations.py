@@ -11,8 +11,14 @@ from numoe.checkpoints.files import Checkpoint, Config, read_json
 
 _QUANT_METHODS = ("fp8", "modelopt", "compressed-tensors", "mxfp4", "awq", "gptq")
 _MODELOPT_CONFIG = "hf_quant_config.json"  # Older exports say nothing in config.json.
+_NUMOE_ONLY, _VERSION = "for_numoe_only", 1
 _UNQUANTISED = 16  # Bits.
 _FP8_BLOCK = resolve_format("fp8_block")
+
+
+def for_numoe_only(fields: dict[str, Any]) -> dict[str, Any]:
+    """transformers refuses a quantization_config that has no quant_method. One that it does not know, it skips."""
+    return {"version": _VERSION, _NUMOE_ONLY: fields}
 
 
 class Declared(NamedTuple):
@@ -34,6 +40,10 @@ class Declarations:
         self._fields = _object(
             "quantization_config", config.get("quantization_config") or config.get("compression_config")
         )
+        if _NUMOE_ONLY in self._fields:
+            if (version := self._fields.get("version")) != _VERSION:
+                raise ValueError(f"quantization_config has version {version}; this numoe reads version {_VERSION}")
+            self._fields = _object(_NUMOE_ONLY, self._fields[_NUMOE_ONLY])
         # Some of ModelOpt's exports give only the algorithm.
         method = self._fields.get("quant_method", "modelopt" if "quant_algo" in self._fields else None)
         if self._fields:

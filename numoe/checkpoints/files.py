@@ -7,7 +7,9 @@ the length of a JSON object, which gives each tensor's dtype, shape and place am
 import json
 import math
 import os
+from collections.abc import Mapping
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -19,13 +21,14 @@ from numoe.arrays.checks import show
 from numoe.checkpoints.sources import CONFIG, CheckpointSource, Span, open_source
 
 _WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 FLOATS = ("BF16", "F16", "F32")
 _DTYPES = {
     **dict(zip(FLOATS, (ml_dtypes.bfloat16, np.float16, np.float32), strict=True)),
     **{"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
     **{"I8": np.int8, "I16": np.int16, "I32": np.int32, "U16": np.uint16, "U32": np.uint32, "F64": np.float64},
+    **{"I64": np.int64, "BOOL": np.bool_},
 }
 
 
@@ -79,6 +82,9 @@ class Stored(NamedTuple):
     def read(self, source: CheckpointSource) -> np.ndarray:
         return source.read(self.span).view(_DTYPES[self.dtype]).reshape(self.shape)
 
+    def readable(self) -> "Stored":
+        return self.checked(tuple(_DTYPES), self.shape)
+
     def checked(self, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> "Stored":
         if self.dtype not in dtypes:
             raise ValueError(f"{self.name} is stored as {self.dtype}; numoe reads {', '.join(dtypes)} there")
@@ -100,14 +106,14 @@ class Checkpoint:
     def files(self) -> dict[str, str]:
         """The file that holds each tensor."""
         try:
-            index = None if self.source.on_disk(_WEIGHTS) else self.source.whole(_INDEX)
+            index = None if self.source.on_disk(_WEIGHTS) else self.source.whole(INDEX)
         except FileNotFoundError:
             index = None
         if index is None:
             try:
                 return dict.fromkeys(self._header(_WEIGHTS), _WEIGHTS)
             except FileNotFoundError as error:
-                raise FileNotFoundError(f"{error}; nor is there a {_INDEX} (pickled weights are never read)") from None
+                raise FileNotFoundError(f"{error}; nor is there a {INDEX} (pickled weights are never read)") from None
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
             raise ValueError(f"{index} has no weight_map from tensors to file names")
@@ -121,7 +127,7 @@ class Checkpoint:
             raise ValueError(f"{self.name} has no tensor {name}")
         stored = self._header(self.files[name]).get(name)
         if stored is None:
-            raise ValueError(f"{self.name}/{self.files[name]} has no tensor {name}, though {_INDEX} says so")
+            raise ValueError(f"{self.name}/{self.files[name]} has no tensor {name}, though {INDEX} says so")
         return stored
 
     def read(self, stored: Stored) -> np.ndarray:
@@ -154,6 +160,22 @@ def read_header(source: CheckpointSource, file: str) -> Header:
         return _parse_header(json.loads(text), file, 8 + length)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise source.damaged(file, f"its header is damaged: {error}") from None
+
+
+def widest_first(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """In this order every tensor is aligned without gaps, which safetensors forbids."""
+    return dict(sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])))
+
+
+def header_bytes(metadata: dict[str, str], arrays: Mapping[str, np.ndarray]) -> bytes:
+    """What comes before the arrays' own bytes in a file."""
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    for (name, array), end in zip(arrays.items(), accumulate(array.nbytes for array in arrays.values()), strict=True):
+        offsets = end - array.nbytes, end
+        entries[name] = {"dtype": dtype_name(array.dtype), "shape": array.shape, "data_offsets": offsets}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _parse_header(header: Any, file: str, data_start: int) -> Header:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numoe.checkpoints.files import Header, dtype_name, read_header
+from numoe.checkpoints.files import Header, dtype_name, header_bytes, read_header, widest_first
 from numoe.checkpoints.sources import CheckpointSource
 from numoe.outputs import FileKind
 
@@ -25,8 +25,7 @@ def write(path: str | os.PathLike[str], settings: dict[str, Any], arrays: Mappin
 
 
 def _pieces(settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Iterator[bytes]:
-    # The widest types go first, so that every tensor is aligned without gaps, which safetensors forbids.
-    arrays = dict(sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])))
+    arrays = widest_first(arrays)
     sums = np.empty((sum(map(len, arrays.values())), _CRC_BYTES), np.uint8)
     yield _header(json.dumps(settings, allow_nan=False), arrays | {_CHECKSUMS: sums})
     starts = _first_checksums({name: array.shape for name, array in arrays.items()})
@@ -41,12 +40,7 @@ def _pieces(settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Itera
 def _header(settings: str, arrays: Mapping[str, np.ndarray]) -> bytes:
     types = {name: (dtype_name(array.dtype), array.shape) for name, array in arrays.items()}
     metadata = {"kind": KIND, "version": str(VERSION), "layer": settings, "checksum": _header_checksum(settings, types)}
-    entries: dict[str, Any] = {"__metadata__": metadata}
-    for (name, array), end in zip(arrays.items(), accumulate(array.nbytes for array in arrays.values()), strict=True):
-        entries[name] = {"dtype": types[name][0], "shape": array.shape, "data_offsets": (end - array.nbytes, end)}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return header_bytes(metadata, arrays)
 
 
 class SavedFile:

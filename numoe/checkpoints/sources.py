@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import sha256
@@ -17,6 +17,7 @@ CONFIG = "config.json"
 _BYTES_PER_REQUEST = 64 << 20  # Neighbouring spans share a request up to this size: the hub limits their number.
 _REQUESTS_AT_ONCE = 8
 _CHUNK = 1 << 20
+_NOT_COMPANIONS = (CONFIG, "*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx")
 
 
 class Span(NamedTuple):
@@ -63,6 +64,11 @@ class CheckpointSource:
     def prefetch(self, spans: Iterable[Span], description: str | None = None) -> None:
         """Announces what `read` will be asked for."""
 
+    def download_all(self, weights: Collection[str]) -> list[Path]:
+        """Brings these files to disk. Returns those that go with any weights, such as the tokenizer and the licence."""
+        files = (path for path in self._folder.iterdir() if path.is_file() and not path.name.startswith("."))
+        return [path for path in files if not any(map(path.match, _NOT_COMPANIONS))]
+
     def read(self, span: Span) -> np.ndarray:
         local = self.local(span.file)
         if local is None:
@@ -105,6 +111,16 @@ class Hub(CheckpointSource):
                 list(pool.map(lambda run: self._download(run, bar.update, stop), _runs(wanted)))
             finally:
                 stop.set()  # After a failure or Ctrl-C.
+
+    def download_all(self, weights: Collection[str]) -> list[Path]:
+        import huggingface_hub
+
+        with self._explained("the list of files"):
+            files = huggingface_hub.list_repo_files(self.name, revision=self._commit)
+        for file in files:
+            if file in weights or not ("/" in file or any(map(Path(file).match, _NOT_COMPANIONS))):
+                self.whole(file)
+        return super().download_all(weights)
 
     def read(self, span: Span) -> np.ndarray:
         if self.on_disk(span.file):

@@ -10,6 +10,7 @@ from numoe import __version__
 # Each command is the module numoe.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
     "run": "run one MoE layer and report its error, time and digest",
+    "quantize": "write a checkpoint anew, with its routed experts quantised",
     "bench": "time the layer on a GPU, beside its peers and the floor",
     "tiles": "list what each tile needs and is predicted to take, without a GPU",
     "tune": "time the tactics on the GPU at hand, and save the winners",

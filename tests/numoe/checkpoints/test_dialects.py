@@ -1,43 +1,26 @@
 """Quantised checkpoints, written by each library's own code, decode as that library decodes them."""
 
 import json
-import re
 from types import SimpleNamespace
 
 import pytest
 
 import numoe
 from numoe.testing import assert_same_bits
+from tests.numoe.checkpoints.support import (
+    EXPERT,
+    FP4,
+    FP8,
+    WEIGHT_ONLY,
+    assert_decodes,
+    fp8,
+    group,
+    groups,
+    rewrite,
+)
 from tests.numoe.torch_support import distance, moe_block, small_model, torch
 
 transformers = pytest.importorskip("transformers")
-from safetensors.torch import load_file, save_file  # noqa: E402 (transformers brings it)
-
-EXPERT = "model.layers.1.mlp.experts.{}.{}_proj.weight"
-PROJECTIONS = ("gate", "up", "down")
-WEIGHT_ONLY = numoe.Recipe(activations="bf16")
-
-
-def named(matrix, suffix):
-    return (matrix.removesuffix(".weight") if suffix.startswith(".") else matrix) + suffix
-
-
-def rewrite(folder, encode, quantization_config):
-    """`encode` takes a routed expert's matrix and returns its tensors, by what they append to the name."""
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if re.search(r"\.experts\..*(weight|proj)$", name)]:
-        tensors |= {named(name, suffix): part.contiguous() for suffix, part in encode(tensors.pop(name)).items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
-    return tensors
-
-
-def assert_decodes(experts, decode, rtol=0.0):
-    for projection in PROJECTIONS:
-        expected = torch.stack([decode(EXPERT.format(expert, projection)).float() for expert in range(8)])
-        ours = torch.from_numpy(getattr(experts, projection).dequantize())
-        torch.testing.assert_close(ours, expected, rtol=rtol, atol=0)
 
 
 def transformers_fp8(scale_dtype=torch.float32, **options):
@@ -198,10 +181,6 @@ def test_gpt_oss_mxfp4(tmp_path):
     assert distance(layer(x, backend="emulate"), block(x.float()[None])[0][0].detach()) < 0.01
 
 
-def fp8(matrix):
-    return matrix.to(torch.float8_e4m3fn)
-
-
 @pytest.mark.parametrize(
     ("encode", "config", "cause"),
     [
@@ -233,17 +212,6 @@ def test_fused_scales_that_can_be_read_in_two_ways_are_refused(tmp_path, width):
     rewrite(tmp_path, lambda m: {"": fp8(m), "_scale_inv": torch.ones(8, *(-(-n // 128) for n in m.shape[1:]))}, None)
     with pytest.raises(ValueError, match=f"gate_up_proj has . rows of scales .* each of {width} rows.* may straddle"):
         numoe.load(tmp_path, layer=1)
-
-
-def groups(*entries):
-    return {"quant_method": "compressed-tensors", "config_groups": {f"g{i}": group for i, group in enumerate(entries)}}
-
-
-def group(weights, inputs=None, targets=("Linear",), **others):
-    return {"targets": targets, "weights": weights, "input_activations": inputs} | others
-
-
-FP4, FP8 = {"type": "float", "num_bits": 4}, {"type": "float", "num_bits": 8}
 
 
 def block_fp8(matrix):

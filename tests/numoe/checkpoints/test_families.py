@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 
 import numoe
@@ -10,26 +9,12 @@ from emulate.formats import PRESETS
 from numoe import integrations
 from numoe.testing import assert_same_bits
 from tests.numoe.api.support import to_torch, tokens
-from tests.numoe.torch_support import HIDDEN, SIZES, distance, moe_block, randomized, small_config, small_model, torch
+from tests.numoe.checkpoints.support import worst_error
+from tests.numoe.torch_support import HIDDEN, SIZES, moe_block, randomized, small_config, small_model, torch
 
 transformers = pytest.importorskip("transformers")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-@torch.no_grad()
-def worst_error(layer, block, x):
-    """Of any token, leaving out those so near a tie that the float64 oracle picks other experts."""
-    expected = block(x.float()[None])
-    expected = (expected[0] if isinstance(expected, tuple) else expected)[0]
-    trace = layer.trace(x, backend="emulate")
-    exact_ids = layer.exact_slots(numoe.arrays.host.HOST, x.float().numpy())[0]
-    clear = np.flatnonzero((np.sort(trace["ids"].numpy()) == np.sort(exact_ids)).all(axis=1))
-    assert len(clear) > 0.95 * len(x)
-    worst = max(distance(trace["output"][token], expected[token]) for token in clear)
-    overall = distance(trace["output"][clear], expected[clear])
-    print(f"worst of {len(clear)} tokens: {worst:.2%}; all together: {overall:.2%}")
-    return worst
 
 
 @pytest.mark.parametrize("model_type", SIZES)

@@ -4,7 +4,7 @@ import pytest
 
 import numoe
 from numoe.testing import assert_same_bits
-from tests.numoe.checkpoints.test_dialects import FP8, WEIGHT_ONLY, assert_decodes, fp8, group, groups, named, rewrite
+from tests.numoe.checkpoints.support import FP8, WEIGHT_ONLY, assert_decodes, fp8, group, groups, named, rewrite
 from tests.numoe.torch_support import distance, small_model, torch
 
 

@@ -8,7 +8,7 @@ import numoe
 from numoe.checkpoints.families import FAMILIES
 from numoe.testing import assert_same_bits
 from tests.numoe.api.support import to_torch, tokens
-from tests.numoe.checkpoints.test_families import worst_error
+from tests.numoe.checkpoints.support import worst_error
 from tests.numoe.checkpoints.tiny_models import HIDDEN, LAYERS, last_block, model_types, tiny_config, tiny_model
 
 transformers = pytest.importorskip("transformers")

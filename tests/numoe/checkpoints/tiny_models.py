@@ -12,7 +12,6 @@ transformers = pytest.importorskip("transformers")
 HIDDEN, LAYERS = 64, 4
 # What each key of a config becomes, by the first pattern that matches it. Only the experts' blocks are ever run.
 _SIZES = {
-    r"hidden_size|d_model|adapter_(in|out)\w+": HIDDEN,
     r"num_hidden_layers|n_layers|num_layers|depth|(num_)?(en|de)coder_layers": LAYERS,
     r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
     r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 3,
@@ -20,7 +19,6 @@ _SIZES = {
     r"n_group|num_expert_group": 4,
     r"topk_group": 2,
     r".*scaling_factor|route_scale": 1.7,
-    r"moe_intermediate_size|expert_ffn_hidden_size": 96,
     r".*share.*(_size|_dim)": 160,
     r".*intermediate_size.*|ffn_hidden_size|d_ff|.*ffn_dim": 128,
     r".*vocab_size.*": 64,
@@ -52,12 +50,12 @@ def model_types():
     return sorted(name for name in names if auto.configuration_auto.model_type_to_module_name(name) in modules)
 
 
-def _shrunk(config):
+def _shrunk(config, sizes):
     layers, changes = getattr(config, "num_hidden_layers", None), {}
     for key, value in config.to_dict().items():
-        size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
+        size = next((size for pattern, size in sizes.items() if re.fullmatch(pattern, key)), None)
         if key in config.sub_configs and value is not None:
-            changes[key] = _shrunk(getattr(config, key)) | {"model_type": getattr(config, key).model_type}
+            changes[key] = _shrunk(getattr(config, key), sizes) | {"model_type": getattr(config, key).model_type}
         elif isinstance(value, list) and len(value) == layers:
             changes[key] = value[:1] + value[1 - LAYERS :]
         elif size is not None and (type(value) is type(size) or (value is None and "expert" in key)):
@@ -65,9 +63,10 @@ def _shrunk(config):
     return changes | _BY_TYPE.get(config.model_type, {})
 
 
-def tiny_config(model_type, **changes):
+def tiny_config(model_type, hidden=HIDDEN, width=96, **changes):
+    sizes = {r"hidden_size|d_model|adapter_(in|out)\w+": hidden, "moe_intermediate_size": width} | _SIZES
     kind = transformers.CONFIG_MAPPING[model_type]
-    return kind(**_shrunk(kind()) | changes)
+    return kind(**_shrunk(kind(), sizes) | changes)
 
 
 def tiny_model(config):

@@ -31,11 +31,14 @@ FORBIDDEN = {
 }
 DTYPES, MAX_TOKENS = [*plan.HALVES, "float32"], 4096
 # All the GEMMs of a format and a recipe take about half a minute to compile. These have each mainloop and decoder.
-IN_CI = {"sm_90": ("fp8_block", "mxfp4")}
+IN_CI = {"sm_90": ("fp8_block", "bf16", "mxfp4", "uint4_g32")}
 each_scope = pytest.mark.parametrize(
     ("arch", "formats"),
     [
-        *(pytest.param(arch, formats, id=f"{arch}-some") for arch, formats in IN_CI.items()),
+        *(
+            pytest.param(arch, formats, id=f"{arch}-some", marks=pytest.mark.thorough)
+            for arch, formats in IN_CI.items()
+        ),
         *(
             pytest.param(arch, (format,), id=f"{arch}-{format}", marks=pytest.mark.slow)
             for arch, formats in plan.FORMATS.items()
