@@ -60,7 +60,7 @@ class SortedRows:
         glue_kernels.place_slots[(self._chunks + self.experts,)](
             ids, self._chunk_counts, self.positions, self.live_slots, self.live_rows, self.counts, self.ends,
             self.row_slots, self.row_experts, self.tile_experts, self.slots, self.experts, self.capacity,
-            CHUNKS=next_power_of_2(self._chunks), ALIGN=self.align, **sizes,
+            CHUNKS=next_power_of_2(self._chunks), ALIGN=self.align, SPARE=next_power_of_2(self.align), **sizes,
         )  # fmt: skip
 
 

@@ -33,7 +33,7 @@ def place_slots(
     ids: tl.tensor, chunk_counts: tl.tensor, positions: tl.tensor, live_slots: tl.tensor, live_rows: tl.tensor,
     counts: tl.tensor, ends: tl.tensor, row_slots: tl.tensor, row_experts: tl.tensor, tile_experts: tl.tensor,
     slots: tl.tensor, experts: tl.tensor, capacity: tl.tensor,
-    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BINS: tl.constexpr, ALIGN: tl.constexpr,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BINS: tl.constexpr, ALIGN: tl.constexpr, SPARE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gives each slot of a chunk its row. Programs past the last chunk have no slots, and each pads one expert."""
     program, chunks, bins = tl.program_id(0), tl.cdiv(slots, CHUNK), tl.arange(0, BINS)
@@ -74,7 +74,7 @@ def place_slots(
         end = start + tl.cdiv(count, ALIGN) * ALIGN
         tl.store(counts + mine, count)
         tl.store(ends + mine, end)
-        spare = start + count + tl.arange(0, ALIGN)
+        spare = start + count + tl.arange(0, SPARE)  # ALIGN need not be a power of two, as a range must.
         if row_slots is not None:
             tl.store(row_slots + spare, slots, mask=spare < end)
         if row_experts is not None:

@@ -28,6 +28,22 @@ def test_every_pipeline_computes_the_layer():
     assert {name: error for name, error in errors.items() if not error < limits[name]} == {}
 
 
+def test_the_sort_pads_to_a_height_that_is_no_power_of_two():
+    """Humming's tiles have 48 or 80 rows, for instance."""
+    code = """
+import torch
+from numoe.bench.peers.glue import SortedRows
+ids = torch.tensor([[1, 0], [1, 5], [1, 1]], dtype=torch.int32)
+rows = SortedRows(ids, 2, align=3, label="slots")
+rows.sort(ids)
+print([rows.row_slots.tolist(), rows.tile_experts.tolist()])
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [[1, 6, 6, 0, 2, 4, 5, 6, 6], [0, 1, 1]]
+
+
 def test_vllm_is_stubbed_only_for_its_own_file():
     before = sys.modules.get("vllm")
     assert VllmSource(STAND_IN).default_config(1, 2, (3, 384, 256), True) == {"BLOCK_SIZE_M": 4}
