@@ -15,6 +15,7 @@ from numoe.checkpoints.files import Checkpoint
 from numoe.checkpoints.saved_layer import read_saved_layer
 from numoe.experts import Formats
 from numoe.layer import MoELayer
+from numoe.outputs import user_path
 
 
 def load(source: str | os.PathLike[str], *, layer: int = 0, format: Formats | None = None) -> MoELayer:
@@ -31,12 +32,12 @@ def read_layer(
     """A `MoELayer`'s arguments. `choose` says, given their number, which of the routed experts to read."""
     layer = integer("layer", layer, 0)
     formats = [None] * 3 if format is None else resolve_formats(format)
-    if path := _gguf_path(source):
+    if path := _single_file(source):
+        if not _is_gguf(path):  # The reader of saved layers says what else it is.
+            return read_saved_layer(path, layer, format, choose)
         from numoe.checkpoints.gguf_layer import read_gguf_layer  # Its package is slow to import.
 
         return read_gguf_layer(path, layer, formats, choose)
-    if path := _saved_path(source):
-        return read_saved_layer(path, layer, format, choose)
     checkpoint = Checkpoint(source)
     family, config = family_of(checkpoint.name, checkpoint.config, layer)
     declarations = Declarations(checkpoint, config)
@@ -67,22 +68,19 @@ def read_layer(
     return arguments | {"routing": routing}
 
 
-def _saved_path(source: Any) -> Path | None:
-    """Any file but a GGUF one is taken for a saved layer, whose reader says what else it is."""
+def _single_file(source: Any) -> Path | None:
+    """A file, or by its suffix the name of one that is missing. None for a folder or a hub id."""
     if not isinstance(source, str | os.PathLike):
         return None
-    path = Path(os.path.expanduser(source))
-    return path if path.is_file() or (path.suffix.lower() == ".safetensors" and not path.is_dir()) else None
+    path = user_path(source)
+    return path if path.is_file() or (path.suffix.lower() in (".gguf", ".safetensors") and not path.is_dir()) else None
 
 
-def _gguf_path(source: Any) -> Path | None:
-    """A GGUF file is known by its first bytes, since model caches keep files under their hashes."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    path = Path(os.path.expanduser(source))
-    if path.suffix.lower() == ".gguf" and not path.is_dir():
-        return path
+def _is_gguf(path: Path) -> bool:
+    """A GGUF file is known by its first bytes too, since model caches keep files under their hashes."""
+    if path.suffix.lower() == ".gguf":
+        return True
     if not path.is_file():
-        return None
+        return False
     with path.open("rb") as file:
-        return path if file.read(4) == b"GGUF" else None
+        return file.read(4) == b"GGUF"

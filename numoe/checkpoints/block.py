@@ -30,7 +30,8 @@ class FileExperts(NamedTuple):
     biases: Sequence[Stored] = ()  # Of the fused gate and up, and of down.
 
     def tensors(self) -> list[Stored]:
-        return [*self.biases, *(tensor for expert in self.matrices for matrix in expert for tensor in matrix.tensors)]
+        of_matrices = (tensor for expert in self.matrices for matrix in expert for tensor in matrix.tensors)
+        return [*self.biases, *filter(None, of_matrices)]
 
     def read(self, checkpoint: Checkpoint, formats: Sequence[Format | None], activation: str) -> Experts:
         stacks = [Stack(len(self.matrices), format) for format in formats]

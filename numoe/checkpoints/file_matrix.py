@@ -23,12 +23,12 @@ class FileMatrix(NamedTuple):
     """One matrix, or one for each expert, that has not been read yet."""
 
     format: Format
-    tensors: tuple[Stored, ...]
+    tensors: tuple[Stored | None, ...]  # None for an optional one that is absent.
     decode: Callable[..., QuantizedArray]  # From one matrix's part of each tensor.
     needs_bf16_activations: bool = False
 
     def part(self, expert: int) -> "FileMatrix":
-        return self._replace(tensors=tuple(tensor.part(expert) for tensor in self.tensors))
+        return self._replace(tensors=tuple(tensor and tensor.part(expert) for tensor in self.tensors))
 
     def read(self, checkpoint: Checkpoint) -> QuantizedArray:
-        return self.decode(*map(checkpoint.read, self.tensors))
+        return self.decode(*(tensor and checkpoint.read(tensor) for tensor in self.tensors))

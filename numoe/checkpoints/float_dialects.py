@@ -49,7 +49,7 @@ def in_blocks(
     if wanted.halves:
         _check_halves_apart(wanted.name, format, rows // 2, blocks[-2])
 
-    def decode(codes: np.ndarray, scales: np.ndarray, outer: np.ndarray | None = None) -> QuantizedArray:
+    def decode(codes: np.ndarray, scales: np.ndarray, outer: np.ndarray | None) -> QuantizedArray:
         if outer is not None:
             outer = outer.astype(np.float32).reshape(())
             outer = np.asarray(1 / outer) if divides else outer
@@ -57,7 +57,7 @@ def in_blocks(
         factors = scales.view(dtype) if scales.itemsize == dtype.itemsize else scales.astype(dtype)
         return QuantizedArray(codes.reshape(len(codes), -1), factors, format, outer)
 
-    tensors = codes, scales._replace(shape=blocks), *([outer.checked(FLOATS, *_one_each(stack))] if outer else [])
+    tensors = codes, scales._replace(shape=blocks), outer and outer.checked(FLOATS, *_one_each(stack))
     return FileMatrix(format, tensors, decode, declared.needs_bf16_activations)
 
 

@@ -30,20 +30,21 @@ def compressed(
     bits = words.shape[-1] * 32 // columns
     format = wanted.declarations.of(wanted.name, _format(columns, scales, bits, signed=zeros is None)).format
     scales.checked(FLOATS, format.scale_shape(wanted.shape) or ())
-    optional = {
-        "zeros": zeros and zeros.checked(_WORDS, (*stack, rows * bits // 32, scales.shape[-1])),
-        "groups": groups and groups.checked(_WORDS, (*stack, columns)),
-    }
+    if zeros:
+        zeros.checked(_WORDS, (*stack, rows * bits // 32, scales.shape[-1]))
+    if groups:
+        groups.checked(_WORDS, (*stack, columns))
 
-    def decode(words: np.ndarray, scales: np.ndarray, *others: np.ndarray) -> QuantizedArray:
-        read = dict(zip(filter(optional.get, optional), others, strict=True))
-        _check_groups_in_order(groups, read.get("groups"), format)
+    def decode(
+        words: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, indices: np.ndarray | None
+    ) -> QuantizedArray:
+        _check_groups_in_order(groups, indices, format)
         if zeros is None:
             signs = np.uint8(0x88 if bits == 4 else 0x80)
             return QuantizedArray((words.view(np.uint8) ^ signs).view(format.dtype), scales, format)
-        return QuantizedArray(words.view(np.uint8), scales, format, zero_points=_fields(read["zeros"].T, bits).T)
+        return QuantizedArray(words.view(np.uint8), scales, format, zero_points=_fields(zeros.T, bits).T)
 
-    return FileMatrix(format, (words, scales, *filter(None, optional.values())), decode)
+    return FileMatrix(format, (words, scales, zeros, groups), decode)
 
 
 def awq_or_gptq(
@@ -55,26 +56,28 @@ def awq_or_gptq(
     format = _format(group or columns, scales, bits, signed=False)
     count, packed_rows = ceil_div(columns, group or columns), rows * bits // 32
     words.checked(_WORDS, (*stack, columns, packed_rows) if layout == "awq" else (*stack, columns * bits // 32, rows))
-    tensors = words, scales.checked(FLOATS, (*stack, count, rows)), zeros.checked(_WORDS, (*stack, count, packed_rows))
-    optional = {
-        "groups": groups and groups.checked(_WORDS, (*stack, columns)),
-        "bias": bias and bias.checked(FLOATS, (*stack, rows)),
-    }
+    scales.checked(FLOATS, (*stack, count, rows))
+    zeros.checked(_WORDS, (*stack, count, packed_rows))
+    if groups:
+        groups.checked(_WORDS, (*stack, columns))
+    if bias:
+        bias.checked(FLOATS, (*stack, rows))
 
     def by_output(words: np.ndarray) -> np.ndarray:
         fields = _fields(words, bits)
         return (fields.reshape(-1, 8)[:, _AWQ_PLACES].reshape(fields.shape) if layout == "awq" else fields).T
 
-    def decode(words: np.ndarray, scales: np.ndarray, zeros: np.ndarray, *others: np.ndarray) -> QuantizedArray:
-        read = dict(zip(filter(optional.get, optional), others, strict=True))
-        _check_groups_in_order(groups, read.get("groups"), format)
-        if bias and read["bias"].any():  # AutoGPTQ writes zeros for a model that has none.
+    def decode(
+        words: np.ndarray, scales: np.ndarray, zeros: np.ndarray, indices: np.ndarray | None, addends: np.ndarray | None
+    ) -> QuantizedArray:
+        _check_groups_in_order(groups, indices, format)
+        if bias and addends is not None and addends.any():  # AutoGPTQ writes zeros for a model that has none.
             raise ValueError(f"{bias.name} is not zero, though the experts of this model_type have no bias")
         data = pack(by_output(words)) if layout == "awq" else np.ascontiguousarray(words.T).view(np.uint8)
         zero_points = (by_output(zeros) + (layout == "gptq")) & (1 << bits) - 1  # Its first version stores one less.
         return QuantizedArray(data, scales.T, format, zero_points=zero_points)
 
-    return FileMatrix(format, (*tensors, *filter(None, optional.values())), decode)
+    return FileMatrix(format, (words, scales, zeros, groups, bias), decode)
 
 
 def _format(group: int, scales: Stored, bits: int, *, signed: bool) -> Format:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from numoe.arrays import checks, to_numpy
+from numoe.arrays.place import kernel_dtype
 from numoe.checkpoints import saved_file
 from numoe.checkpoints.saved_file import SavedFile
 from numoe.checkpoints.saved_settings import MATRICES, ExpertSettings, Settings, describe, parse
@@ -65,8 +66,7 @@ def _arrays_of(prefix: str, experts: Experts) -> dict[str, np.ndarray]:
         for part in _MATRIX_ARRAYS:
             if (array := getattr(matrix, part)) is not None:
                 # Safetensors has no type for most small floats, so all go as their bits.
-                is_small_float = array.itemsize == 1 and array.dtype.kind not in "iu"
-                arrays[f"{prefix}.{name}.{part}"] = array.view(np.uint8) if is_small_float else array
+                arrays[f"{prefix}.{name}.{part}"] = array.view(kernel_dtype(array.dtype))
     return arrays
 
 
