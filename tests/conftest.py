@@ -33,6 +33,15 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs a GPU of {arch}: {why_no_gpu() or f'this one is {gpus()[0].name}'}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_compile_caches(tmp_path_factory):
+    """What Triton and Inductor keep from earlier runs holds the paths, and the op definitions, of other checkouts."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        yield
+
+
 _BACKENDS = ["emulate", pytest.param("cuda", marks=pytest.mark.gpu)]
 NEEDS_CUDA_EXTRA = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the extra cu12 or cu13")
 

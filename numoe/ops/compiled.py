@@ -51,7 +51,9 @@ def _digest_of(file: str) -> str:
 
 def _keep(build: Callable[..., KernelDefinition], origin: Callable[..., object]) -> Callable[..., Kernel]:
     # Read on import: a file that is edited while a program runs must not lend its digest to the code that is loaded.
-    prefix = f"{_digest_of(inspect.getfile(origin))} {origin.__module__}.{origin.__qualname__}"
+    # The path counts too, since reports find a kernel's source lines by the paths that it was compiled with.
+    file = inspect.getfile(origin)
+    prefix = f"{_digest_of(file)} {file} {origin.__qualname__}"
 
     @cache
     def kernel(arch: str, *options: Hashable, **named: Hashable) -> Kernel:

@@ -163,6 +163,22 @@ def test_a_later_process_compiles_nothing_until_a_helper_is_edited(folder, tmp_p
     assert run()[0] != first[0]
 
 
+KERNEL_TEXT = """
+from numoe.ops.clear_ungrouped import _clear_ungrouped
+print(_clear_ungrouped("sm_90").ptx)
+"""
+
+
+def test_a_kernel_names_the_sources_of_the_installation_that_asks_for_it(tmp_path):
+    for place in (tmp_path / "first", tmp_path / "second"):
+        for package in ("numoe", "emulate", "ptx"):
+            shutil.copytree(ROOT / package, place / package)
+        text = subprocess.check_output([sys.executable, "-c", KERNEL_TEXT], cwd=place, text=True)
+        sources = [Path(name) for name in re.findall(r'\.file\s+\d+ "(.*\.py)"', text)]
+        assert place / "numoe" / "ops" / "clear_ungrouped.py" in sources
+        shutil.rmtree(place)
+
+
 def test_an_edit_to_any_module_that_kernels_import_changes_their_key(monkeypatch):
     from numoe.ops.compiled import kernel_source
 
