@@ -10,7 +10,8 @@ import numba
 import numpy as np
 
 from emulate.activations import elementary
-from emulate.activations.formulas import Formula, Inexact, Sheet
+from emulate.activations.formulas import Formula, Inexact
+from emulate.activations.named import formula_named, unknown_activation
 from emulate.activations.tracing import name_of, trace
 
 
@@ -25,31 +26,17 @@ class Untraced:
 ResolvedActivation = str | Formula | Untraced  # The only string is "silu".
 Activation = ResolvedActivation | Callable[..., Any]
 
-
-def _gpt_oss() -> Formula:
-    sheet, limit, slope = Sheet(), 7, 1.702
-    # The lower clamp on the gate is there for the same reason as SiLU's.
-    gate, up = (
-        sheet.apply("minimum", sheet.apply("maximum", value, lowest), limit)
-        for value, lowest in zip(sheet.inputs, (-51, -limit), strict=True)
-    )
-    return sheet.formula((gate * sheet.apply("sigmoid", slope * gate)) * (up + 1), "gpt_oss")
-
-
-GPT_OSS = _gpt_oss()
-_NAMED: dict[str, ResolvedActivation] = {"silu": "silu", "gpt_oss": GPT_OSS}
+GPT_OSS = formula_named("gpt_oss")
 
 
 def resolve_activation(activation: Activation) -> ResolvedActivation:
     """A function is traced or compiled now, with the values that its globals have now."""
     if isinstance(activation, Formula | Untraced):
         return activation
-    if isinstance(activation, str) and activation in _NAMED:
-        return _NAMED[activation]
+    if isinstance(activation, str):
+        return activation if activation == "silu" else formula_named(activation)
     if not callable(activation):
-        error = ValueError if isinstance(activation, str) else TypeError
-        names = ", ".join(map(repr, _NAMED))
-        raise error(f"activation is {activation!r}; it must be {names} or a function of (gate, up)")
+        raise TypeError(unknown_activation(activation))
     try:
         return trace(activation)
     except Inexact as error:

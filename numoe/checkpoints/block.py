@@ -75,7 +75,9 @@ class MoEBlock:
             raise self._no_router(layer, layers)
         self._layer_prefix, block, self.router = found
         self._prefix = self._layer_prefix + block
-        self._unexpected = {name for name in checkpoint.files if name.startswith(self._prefix)}
+        # A block with no name of its own lies among the layer's other tensors.
+        starts = tuple(self._prefix + start for start in (("",) if block else ("gate.", "experts.", *family.shared)))
+        self._unexpected = {name for name in checkpoint.files if name.startswith(starts)}
 
     @staticmethod
     def locate(checkpoint: Checkpoint, family: Family, layer: int) -> tuple[str, str, str] | None:
@@ -86,7 +88,8 @@ class MoEBlock:
 
     def _no_router(self, layer: int, layers: int) -> ValueError:
         name, family = self._checkpoint.name, self._family
-        dense = [f"layers.{layer}.{block}{down}." for block in family.blocks for down in ("down_proj", "w2")]
+        blocks = (*family.blocks, "feed_forward.")
+        dense = [f"layers.{layer}.{block}{down}." for block in blocks for down in ("down_proj", "w2")]
         if any(part in tensor for tensor in self._checkpoint.files for part in dense):
             nearest_first = chain(range(layer + 1, layers), range(layer)[::-1])
             others = (other for other in nearest_first if self.locate(self._checkpoint, family, other))
@@ -115,7 +118,7 @@ class MoEBlock:
             self._check_expected("experts.")
             return FileExperts([self._apart(names[expert], hidden, width) for expert in wanted])
         self._expect(fused[1])
-        transposed = family.interleaved or (family.may_be_transposed and self._is_transposed(fused[1], hidden, width))
+        transposed = family.transposed or (family.may_be_transposed and self._is_transposed(fused[1], hidden, width))
         gate_up, down = self._fused(self._prefix, fused, (count,), hidden, width, transposed)
         biases = []
         for name, size in zip(fused, (2 * width, hidden), strict=True) if family.interleaved else ():
@@ -133,7 +136,15 @@ class MoEBlock:
     def shared(self, hidden: int, width: int) -> FileExperts:
         if self._family.shared_beside:
             return FileExperts([self._fused(self._layer_prefix, self._family.shared_beside, (), hidden, width, False)])
-        names = [f"{self.first_of(self._family.shared)}{name}.weight" for name in PROJECTIONS]
+        module = self.first_of(self._family.shared)
+        fused = f"{module}gate_up_proj.weight", f"{module}down_proj.weight"
+        if self._expect(fused[0]):
+            self._expect(fused[1])
+            return FileExperts([self._fused(self._prefix, fused, (), hidden, width, False)])
+        own = self._family.shared_apart
+        names = [
+            f"{module}{name}.weight" for name in (own if self._expect(f"{module}{own[0]}.weight") else PROJECTIONS)
+        ]
         for name in names:
             self._expect(name)
         return FileExperts([self._apart(names, hidden, width)])

@@ -7,19 +7,19 @@ from typing import Any
 
 from emulate.checks import one_of
 from emulate.routing import Routing
-from numoe.checkpoints import routings
+from numoe.checkpoints import activations, routings
 from numoe.checkpoints.files import Config
 
 # What comes before "layers.N." in a causal model, in a multimodal one, and in one saved without its head.
-MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
+MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "thinker.model.", "")
 FUSED = ("experts.gate_up_proj", "experts.down_proj")  # [E, 2I, H] and [E, H, I], as transformers holds them.
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")  # A config's keys for E.
 
 _SHARED_COUNTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-_SILU = ("silu", "swish")
 # The values that keys of a config may have, for a family that does not say otherwise. Any key may be absent.
-_ASSUMED = {"hidden_act": _SILU, "hidden_activation": _SILU, "swiglu_alpha": (), "swiglu_limit": ()}
+_ASSUMED: dict[str, tuple[Any, ...]] = {"swiglu_alpha": (), "swiglu_limit": (), "mlp_bias": (False,)}
+_ONLY_SILU = {"hidden_act": ("silu", "swish")}  # For models whose routed experts do not look at it.
 
 
 @dataclass(frozen=True)
@@ -35,29 +35,35 @@ class Family:
     fused: tuple[tuple[str, str], ...] = (FUSED,)
     apart: tuple[str, str, str] = PROJECTIONS  # Gate, up and down, as in "experts.0.gate_proj.weight".
     shared: tuple[str, ...] = ("shared_experts.", "shared_expert.", "shared_mlp.")
+    shared_apart: tuple[str, str, str] = PROJECTIONS  # Besides those usual names.
     shared_beside: tuple[str, str] | None = None  # A fused shared expert, whose names follow the layer's prefix.
     shared_width: Callable[[Config], int] = lambda config: 0
     shared_gate: tuple[str, ...] = ()
-    # Gate and up alternate, gate first; each projection has a bias; unquantised ones are [in, out].
+    # Gate and up alternate, gate first; each projection has a bias.
     interleaved: bool = False
+    transposed: bool = False  # Fused experts are [in, out], unless quantised.
     may_be_transposed: bool = False  # Fused experts come as [in, out] too, and only their shapes tell.
-    activation: str = "silu"
+    activation: Callable[[Config], str] = activations.plain
+    shared_activation: Callable[[Config], str] | None = None  # If it is not the routed experts'.
+    groups_by_two: bool = False  # A group scores its best two experts, though there is no selection bias.
     assumed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # As `_ASSUMED`.
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that a config leaves out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # For keys that a config leaves out. Any value goes.
 
 
 def family_of(name: str, config: Config, layer: int) -> tuple[Family, Config]:
     """A checkpoint's family, and what its config says of one layer of the text model."""
-    if isinstance(text := config.get("text_config"), dict):
-        is_known = isinstance(outer := config.get("model_type"), str) and outer in FAMILIES
-        config = Config(config | text | ({"model_type": outer} if is_known else {}))
+    for key in ("thinker_config", "text_config"):
+        if isinstance(text := config.get(key), dict):
+            is_known = isinstance(outer := config.get("model_type"), str) and outer in FAMILIES
+            config = Config(config | text | ({"model_type": outer} if is_known else {}))
     one_of(f"the model_type of {name}", config.get("model_type"), FAMILIES)
     family, layers = FAMILIES[config["model_type"]], config.size("num_hidden_layers")
     if layer >= layers:
         raise ValueError(f"layer is {layer}, but {name} has only layers 0 to {layers - 1}")
     by_layer = {key: each[layer] for key, each in config.items() if isinstance(each, list) and len(each) == layers}
     config = Config({**family.defaults, **config, **by_layer})
-    for key, allowed in {**_ASSUMED, **family.assumed}.items():
+    unread = {key: allowed for key, allowed in _ASSUMED.items() if key not in family.defaults}
+    for key, allowed in {**unread, **family.assumed}.items():
         if config.get(key) not in (None, *allowed):
             wanted = " or ".join(map(repr, allowed)) or "absent"
             raise ValueError(f"{key} in config.json is {config[key]!r}; it must be {wanted}")
@@ -105,13 +111,11 @@ _GRANITE_SHARED = replace(
     shared_beside=("shared_mlp.input_linear.weight", "shared_mlp.output_linear.weight"),
     shared_width=_width("shared_intermediate_size"),
 )
-# With more groups it would rank them by their best two scores, which numoe does only under a selection bias.
-_MISTRAL = replace(
-    _DEEPSEEK,
-    routing=partial(routings.softmax, scale="routed_scaling_factor"),
-    selection_bias=(),
-    assumed={"n_group": (1,)},
-)
+_MISTRAL = replace(_DEEPSEEK, routing=routings.mistral, selection_bias=(), groups_by_two=True)
+_CLAMPED = replace(_DEEPSEEK, activation=activations.clamped, assumed=_ONLY_SILU, defaults={"swiglu_limit": 10})
+# transformers gives the shared expert's gate the name of attention's when it saves the model.
+_HY_V4 = replace(_CLAMPED, shared_activation=activations.plain, shared_apart=("linear_gate", *PROJECTIONS[1:]))
+_GPT_OSS_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7}
 _MIXTRAL = Family(_RENORMALIZED, width="intermediate_size", **_MIXTRALS_NAMES)
 _QWEN3 = Family(routings.softmax, defaults={"norm_topk_prob": False})
 _OLMOE = replace(_QWEN3, width="intermediate_size")
@@ -121,11 +125,22 @@ _QWEN3_5 = replace(_QWEN3_NEXT, routing=_RENORMALIZED)
 # By the model_type of the config, or else by that of its text_config.
 FAMILIES = {
     "afmoe": replace(_WITH_A_ROUTER_MODULE, routing=partial(_SIGMOID, scale="route_scale")),
+    "aria_text": Family(
+        _RENORMALIZED,
+        width="intermediate_size",
+        router=("router.weight",),
+        fused=(("experts.fc1.weight", "experts.fc2.weight"), FUSED),
+        shared_width=_count_times("intermediate_size"),
+        transposed=True,
+        assumed=_ONLY_SILU,
+    ),
     "axk2": replace(
         _DEEPSEEK, routing=partial(routings.sigmoid, scale="routed_scaling_factor"), assumed={"n_group": (1,)}
     ),
     "bailing_hybrid": replace(
-        _DEEPSEEK, assumed=dict.fromkeys(["expert_swiglu_limit_list", "share_expert_swiglu_limit_list"], (0,))
+        _DEEPSEEK,
+        activation=partial(activations.clamped_after, key="expert_swiglu_limit_list"),
+        shared_activation=partial(activations.clamped_after, key="share_expert_swiglu_limit_list"),
     ),
     "beam": _UNSHARED,
     "cohere2_moe": Family(routings.cohere, width="intermediate_size", shared_width=_cohere_shared_width),
@@ -146,6 +161,7 @@ FAMILIES = {
     "glm4_moe": _DEEPSEEK,
     "glm4_moe_lite": _DEEPSEEK,
     "glm4v_moe_text": _DEEPSEEK,
+    "glm5_next_text": _CLAMPED,
     "glm_moe_dsa": _DEEPSEEK,
     "gpt_oss": Family(
         _RENORMALIZED,
@@ -153,8 +169,9 @@ FAMILIES = {
         router=("router.weight",),
         router_bias=("router.bias",),
         interleaved=True,
-        activation="gpt_oss",
-        assumed={"swiglu_alpha": (1.702,), "swiglu_limit": (7,)},
+        transposed=True,
+        activation=activations.gpt_oss,
+        defaults=_GPT_OSS_SWIGLU,
     ),
     "granitemoe": _GRANITE,
     "granitemoe_swa": _GRANITE_SHARED,
@@ -164,6 +181,8 @@ FAMILIES = {
         _RENORMALIZED, width="intermediate_size", router=("gate.wg.weight",), shared_width=_width("intermediate_size")
     ),
     "hy_v3": replace(_WITH_A_ROUTER_MODULE, routing=partial(_SIGMOID, scale="router_scaling_factor")),
+    "hy_v4": _HY_V4,
+    "hy_v4_vl_text": _HY_V4,
     "jamba": Family(
         partial(routings.softmax, renormalize=False),
         width="intermediate_size",
@@ -184,14 +203,29 @@ FAMILIES = {
         routing=partial(routings.sigmoid, scale="routed_scaling_factor"),
         blocks=("feed_forward.",),
         apart=_MIXTRAL.apart,
-        assumed={"use_expert_bias": (True,)},
+        assumed={"use_expert_bias": (True,), **_ONLY_SILU},
     ),
     "mellum": Family(routings.softmax),
     "mimo_v2_flash": _UNSHARED,
     "minicpm5_moe": _DEEPSEEK,
     "minimax": _MIXTRAL,
     "minimax_m2": replace(_MIXTRAL, routing=_SIGMOID, selection_bias=_DEEPSEEK.selection_bias),
+    "minimax_m3_vl_text": replace(
+        _MIXTRAL,
+        routing=partial(_SIGMOID, scale="routed_scaling_factor"),
+        selection_bias=_DEEPSEEK.selection_bias,
+        shared_width=_width("shared_intermediate_size"),
+        activation=activations.gpt_oss,
+        defaults=_GPT_OSS_SWIGLU,
+    ),
     "mistral4": _MISTRAL,
+    "mistral_large4_text": replace(
+        _MISTRAL,
+        routing=partial(routings.mistral, renormalize=True),
+        blocks=("mlp.", ""),
+        apart=_MIXTRAL.apart,
+        shared_apart=_MIXTRAL.apart,
+    ),
     "mixtral": _MIXTRAL,
     "olmoe": _OLMOE,
     "qwen2_moe": replace(_QWEN3_NEXT, defaults=_QWEN3.defaults),
@@ -199,6 +233,7 @@ FAMILIES = {
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_moe": _QWEN3,
     "qwen3_next": _QWEN3_NEXT,
+    "qwen3_omni_moe_text": Family(routings.softmax, defaults={"norm_topk_prob": True}),
     "qwen3_vl_moe_text": Family(_RENORMALIZED, may_be_transposed=True),
     "qwen4_exp_text": _QWEN3_NEXT,
     "qwen4_moe_text": _QWEN3_NEXT,

@@ -50,6 +50,11 @@ def deepseek_v2(config: Config) -> Routing:
     return routing if method == "greedy" else _in_groups(config, routing)
 
 
+def mistral(config: Config, renormalize: bool | None = None) -> Routing:
+    routing = softmax(config, renormalize, scale="routed_scaling_factor")
+    return routing if config.get("n_group") in (None, 1) else _in_groups(config, routing)
+
+
 def cohere(config: Config) -> Routing:
     scoring = config.get("expert_selection_fn", "softmax")
     one_of("expert_selection_fn in config.json", scoring, ("softmax", "sigmoid"))

@@ -138,7 +138,7 @@ def test_a_user_activation(function):
 @pytest.mark.parametrize(
     ("activation", "error", "message"),
     [
-        ("gelu", ValueError, "activation is 'gelu'"),
+        ("mish", ValueError, "activation is 'mish'"),
         (None, TypeError, "activation is None"),
         ([], TypeError, r"activation is \[\]"),
         (lambda gate: gate, TypeError, r"function of \(gate, up\)"),

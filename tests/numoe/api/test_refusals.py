@@ -84,7 +84,7 @@ BEFORE_ANY_BACKEND = [
     (lambda **o: gemm([*[0] * 8, 2**32], **o), ValueError, "offsets[8] is 4294967296"),
     (lambda **o: gemm([0] * 9, tactic="fastest", **o), ValueError, "tactic is 'fastest'"),
     (lambda **o: numoe.activate(X, X.astype("i4"), **o), TypeError, "up has dtype int32; it must be bfloat16"),
-    (lambda **o: numoe.activate(X, X, activation="gelu", **o), ValueError, "activation is 'gelu'; it must be 'silu'"),
+    (lambda **o: numoe.activate(X, X, activation="mish", **o), ValueError, "activation is 'mish'; it must be 'silu'"),
     (lambda **o: numoe.scatter(ROWS, POSITIONS, WEIGHTS, dtype=int, **o), TypeError, "dtype is <class 'int'>; it must"),
     (lambda **o: numoe.scatter(ROWS, IDS.astype("i8"), WEIGHTS, **o), TypeError, "positions has dtype int64"),
     (lambda **o: numoe.quantize(X[0], "bf16", **o), ValueError, "x has shape [256]; it must be [rows, columns] or"),

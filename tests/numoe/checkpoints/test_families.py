@@ -71,12 +71,6 @@ def test_real_granite_matches_transformers_on_a_prompts_activations():
     assert worst_error(numoe.load(GRANITE, layer=5, format="bf16"), moe_block(model, 5).float(), x) < 0.01
 
 
-def test_gpt_oss_with_another_slope_is_refused(tmp_path):
-    small_model("gpt_oss", swiglu_alpha=1.0).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"swiglu_alpha in config\.json is 1\.0; it must be 1\.702"):
-        numoe.load(tmp_path)
-
-
 def test_a_checkpoint_loads_in_every_preset(tmp_path):
     small_model(intermediate_size=128).save_pretrained(tmp_path)
     dense = numoe.load(tmp_path).experts.down.data

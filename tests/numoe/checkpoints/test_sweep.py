@@ -44,6 +44,8 @@ def test_a_model_type_is_right_or_refused_by_name(model_type, tmp_path):
         ("deepseek_v3", {"n_shared_experts": 0}),
         ("deepseek_v3", {"norm_topk_prob": None}),
         ("granitemoeshared", {"shared_intermediate_size": 0}),
+        ("mistral4", {"n_group": 1, "topk_group": 1}),
+        *(("mixtral", {"hidden_act": name}) for name in ("gelu", "gelu_pytorch_tanh", "relu", "relu2")),
         ("qwen2_moe", {"norm_topk_prob": True, "shared_expert_intermediate_size": 0}),
         ("qwen3_next", {"norm_topk_prob": False}),
     ],
@@ -57,11 +59,13 @@ def test_a_config_off_its_defaults(model_type, changes, tmp_path):
     ("model_type", "changes"),
     [
         ("axk2", {"n_group": 4}),
-        ("bailing_hybrid", {"expert_swiglu_limit_list": [0, 0, 0, 7]}),
+        ("bailing_hybrid", {"expert_swiglu_limit_list": -7}),
         ("cohere2_moe", {"shared_expert_combination_strategy": "average"}),
         ("deepseek_v2", {"norm_topk_prob": True}),
         ("laguna", {"moe_router_logit_softcapping": 30.0}),
-        ("mistral4", {"n_group": 4}),
+        ("mixtral", {"hidden_act": "mish"}),
+        ("mixtral", {"swiglu_limit": 7}),
+        ("hy_v4", {"hidden_act": "gelu"}),
     ],
 )
 def test_a_setting_that_numoe_cannot_follow_is_named(model_type, changes, tmp_path):

@@ -16,6 +16,8 @@ _SIZES = {
     r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
     r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 3,
     r"(n|num)_shared_experts": 2,
+    r"swiglu_limit|mlp_up_softcap": 0.8,  # Low enough to matter.
+    r"swiglu_alpha|mlp_gate_softcap": 1.3,
     r"n_group|num_expert_group": 4,
     r"topk_group": 2,
     r".*scaling_factor|route_scale": 1.7,
@@ -25,18 +27,28 @@ _SIZES = {
     r".*token_id": 0,
     r"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
     r".*lora_rank|.*lowrank|ple_embed_dim|out_hidden_size": 16,
-    r".*(num_attention|num_key_value|linear_num_\w+|index_n|_num|^num|^n)_heads": 2,
+    r".*(num_attention|num_key_value|linear_num_\w+|index_n|_num|^num|^n|encoder_attention)_heads": 2,
 }
 # What some types need besides, since their defaults build no model or one that numoe refuses.
 _BY_TYPE = {
+    "bailing_hybrid": {"expert_swiglu_limit_list": [0, 0, 0, 0.8], "share_expert_swiglu_limit_list": [0, 0, 0, 0.5]},
     "cohere2_moe": {"shared_expert_combination_strategy": "sum"},
     "deepseek_ocr2_text": {"mlp_layer_types": ["sparse"] * LAYERS},
     "deepseek_v2": {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
+    "diffusion_gemma_text": {"moe_intermediate_size": 96},
+    "doge": {"is_moe": True},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [96, 32], "hidden_size": 256},
+    "gemma4_text": {"enable_moe_block": True, "moe_intermediate_size": 96},
     "hunyuan_v1_moe": {"head_dim": 16, "moe_topk": [1, 2, 2, 3]},
+    "kolibri1_1": {"kv_source_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["full_attention"] * LAYERS},
-    "mistral4": {"n_group": 1, "topk_group": 1},
+    "mistral_large4_text": {"kv_source_layers": list(range(LAYERS))},
+    "muse_spark_audio": {"out_hidden_size": HIDDEN},
+    "muse_spark_vision": {"out_hidden_size": HIDDEN},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 16}
     | {"indexer_compress_ratio": 4},
+    "zaya": {"num_experts_per_tok": 1},
 }
 _WITH_EXPERTS = re.compile(r"^class \w*(Experts|SparseMoe|SparseMLP|MoE|Moe)\w*\(", re.MULTILINE)
 
@@ -64,17 +76,22 @@ def _shrunk(config, sizes):
 
 
 def tiny_config(model_type, hidden=HIDDEN, width=96, **changes):
-    sizes = {r"hidden_size|d_model|adapter_(in|out)\w+": hidden, "moe_intermediate_size": width} | _SIZES
+    sizes = {r"(text_)?hidden_size|d_model|adapter_(in|out)\w+": hidden, "moe_intermediate_size": width} | _SIZES
     kind = transformers.CONFIG_MAPPING[model_type]
     return kind(**_shrunk(kind(), sizes) | changes)
 
 
-def tiny_model(config):
-    """In bfloat16. The last layer's experts and router are random, biases too, and all else is zero."""
+def empty_model(config):
+    """In bfloat16, on the meta device."""
     kinds = transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM, transformers.AutoModel
     kind = next(kind for kind in kinds if type(config) in kind._model_mapping)
     with torch.device("meta"):
-        model = kind.from_config(config, dtype=torch.bfloat16)
+        return kind.from_config(config, dtype=torch.bfloat16)
+
+
+def tiny_model(config):
+    """The last layer's experts and router are random, biases too, and all else is zero."""
+    model = empty_model(config)
     assert model.num_parameters() < 1e8, model.num_parameters()
     model.to_empty(device="cpu").tie_weights()
     torch.manual_seed(0)

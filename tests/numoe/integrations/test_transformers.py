@@ -3,6 +3,7 @@
 import pytest
 
 import numoe
+from emulate.reference import oracle
 from numoe import integrations
 from numoe.testing import assert_same_bits
 from tests.numoe.torch_support import (
@@ -162,7 +163,7 @@ def test_weights_are_held_once():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: small_model(hidden_act="gelu"), "the activation GELU"),
+        (lambda: small_model(hidden_act="mish"), "the activation Mish"),
         (lambda: fp8_model(activation_scheme="static")[0], "activation_scheme='static'"),
         (lambda: fp8_model(weight_block_size=(64, 64))[0], r"weight_block_size=\(64, 64\)"),
     ],
@@ -174,12 +175,34 @@ def test_what_numoe_lacks_is_refused_by_name(make, cause):
         logits(model)
 
 
-@pytest.mark.parametrize("option", ["swiglu_alpha", "limit", "gate_softcap", "has_post_expert_norm"])
+@pytest.mark.parametrize("option", ["swiglu_alpha", "has_post_expert_norm"])
 def test_options_of_the_experts_are_never_ignored(option):
     module = moe_block(fp8_model()[0]).experts
     setattr(module, option, 1)
     with pytest.raises(ValueError, match=f"it lacks .*{option}"):
         module(*routed_tokens("cpu", 256))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"limit": 0.5},
+        {"limit": 0.5, "limit_after_act": True},
+        {"limit": 0.5, "swiglu_alpha": 3.0},
+        {"gate_softcap": 0.5, "up_softcap": 2.0},
+    ],
+    ids=str,
+)
+def test_fp8_experts_gate_as_their_module_does(options):
+    module = moe_block(fp8_model()[0]).experts
+    if not all(hasattr(module, option) for option in options):
+        pytest.skip("This transformers has no such gating.")
+    from numoe.integrations.transformers_experts import weights_of
+
+    vars(module).update(options)
+    gate, up = 2 * torch.randn(2, 8, 32)
+    ours = oracle.activate(gate.numpy(), up.numpy(), weights_of(module).activation)
+    torch.testing.assert_close(torch.from_numpy(ours).float(), module._apply_gate(torch.cat([gate, up], dim=1)))
 
 
 @pytest.mark.parametrize("model_type", ["granitemoe", "gpt_oss"])
