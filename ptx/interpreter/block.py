@@ -3,12 +3,13 @@
 import random
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
+from ptx.interpreter.caveats import Caveat
 from ptx.interpreter.clocks import Clocks
 from ptx.interpreter.errors import Fault, KernelFault, Kind
 from ptx.interpreter.history import stamp
@@ -38,6 +39,7 @@ class Grid:
     rng: random.Random
     max_steps: int
     check_proxy_fences: bool
+    caveats_met: set[tuple[Caveat, str]] = field(default_factory=set)  # With the opcode.
 
 
 class Unit:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ptx.interpreter.block import Block, Read, Run, Write
+from ptx.interpreter.caveats import Caveat
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.lanes import Lanes
 from ptx.interpreter.memory import WINDOWS
@@ -106,6 +107,17 @@ class Instruction:
         if (arch := self.program.kernel.arch) not in archs:
             raise self.error(f"needs a .target among {', '.join(archs)}, not {arch[:40]}")
         return TARGETS[arch]
+
+    def with_caveat(self, caveat: Caveat, run: Run) -> Run:
+        """Has the launch note that it ran an instruction whose bits a GPU need not share."""
+        entry = caveat, self.statement.opcode
+        self.program.caveats.setdefault(caveat, self.statement)
+
+        def noting(block: Block, lanes: Lanes) -> int | None:
+            block.launch.caveats_met.add(entry)
+            return run(block, lanes)
+
+        return noting
 
     # Modifiers
 

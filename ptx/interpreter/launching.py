@@ -11,6 +11,7 @@ import numpy as np
 import ptx.interpreter.instructions  # noqa: F401 (registers the decoders)
 from ptx.interpreter import usage
 from ptx.interpreter.block import Block, Grid
+from ptx.interpreter.caveats import Caveat, Run
 from ptx.interpreter.decoder import constant, decode, literal_bits
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.history import PC_BITS
@@ -55,10 +56,15 @@ def launch(
 ) -> None:
     """Runs a kernel whose global addresses are the host addresses of `memory`, a list of dense arrays of bytes.
 
-    Like the driver, it takes from each of `params` as many bytes as the parameter has.
+    Like the driver, it takes from each of `params` as many bytes as the parameter has. It serves numoe's own kernels,
+    whose bits are promised, so it refuses approximate instructions and floating-point atomics.
     """
+    program = load_program(source)
+    for caveat in (Caveat.APPROXIMATE, Caveat.FLOAT_ATOMIC):
+        if statement := program.caveats.get(caveat):
+            raise PTXError(statement.line, f"`{statement.opcode}`: an exact kernel cannot use {caveat.value}")
     regions = [Region(f"allocation {i}", array.ctypes.data, as_bytes(array)) for i, array in enumerate(memory)]
-    run_grid(load_program(source), params, regions, grid, block, shared_bytes, seed, max_steps)
+    run_grid(program, params, regions, grid, block, shared_bytes, seed, max_steps)
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -77,7 +83,7 @@ def run_grid(
     seed: int,
     max_steps: int,
     check_proxy_fences: bool = True,
-) -> None:
+) -> Run:
     geometry = Geometry(three_axes("grid", grid), three_axes("block", block), operator.index(shared_bytes))
     check_geometry(program, geometry)
     if not 0 < max_steps <= MOST_STEPS:
@@ -94,6 +100,7 @@ def run_grid(
         for number in np.random.default_rng(rng.getrandbits(64)).permutation(math.prod(geometry.grid)):
             index = tuple(map(int, np.unravel_index(number, geometry.grid, order="F")))
             Block(shared_by_blocks, index).run()
+    return Run.of(program.source, shared_by_blocks.caveats_met)
 
 
 def three_axes(name: str, shape: Shape) -> tuple[int, ...]:

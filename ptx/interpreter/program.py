@@ -4,10 +4,11 @@ import linecache
 from collections import Counter
 from functools import cached_property
 
+from ptx.interpreter.caveats import Caveat
 from ptx.interpreter.errors import PTXError
 from ptx.interpreter.loads import LoadUses
 from ptx.interpreter.shared import SHARED_START
-from ptx.interpreter.syntax import ParsedKernel, Register, Step, Variable
+from ptx.interpreter.syntax import ParsedKernel, Register, Statement, Step, Variable
 from ptx.interpreter.types import bit_type
 
 MODULE_GLOBALS = 1 << 55  # Where a module's own .global variables lie: apart from any host address.
@@ -50,6 +51,7 @@ class DecodedKernel:
         self.register_counts: Counter[str] = Counter()
         self.rows: dict[Register, int] = {}
         self.special_rows: dict[str, int] = {}
+        self.caveats: dict[Caveat, Statement] = {}  # The first instruction with each.
 
     @cached_property
     def load_uses(self) -> LoadUses:

@@ -1,6 +1,7 @@
 """The instructions, a family to a file. Importing a family registers its decoders."""
 
 from ptx.interpreter.instructions import (  # noqa: F401
+    approximations,
     atomics,
     barriers,
     bits,

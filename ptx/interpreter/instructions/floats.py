@@ -1,18 +1,18 @@
-"""Floating-point arithmetic. The approximate forms are left unknown: their bits are the hardware's secret."""
+"""Floating-point arithmetic. The approximate forms are in approximations.py."""
 
-from collections.abc import Callable
 from fractions import Fraction
 from functools import reduce
 
 import numpy as np
 
 from ptx.interpreter.block import Run
+from ptx.interpreter.caveats import Caveat
 from ptx.interpreter.decoder import Instruction, instruction
-from ptx.interpreter.rounding import ROUNDINGS, add_to_odd, flush_subnormals, round_to, saturate, with_canonical_nans
+from ptx.interpreter.instructions.elementwise import Function, elementwise
+from ptx.interpreter.rounding import ROUNDINGS, add_to_odd, round_to, saturate, with_canonical_nans
 from ptx.interpreter.types import DTYPES, FLOATS, HALF_PAIRS, bit_type, element_type, width
 
 TYPES = FLOATS + HALF_PAIRS
-Function = Callable[..., np.ndarray]
 
 
 def exact_fma(a: float, b: float, c: float) -> float:
@@ -48,20 +48,6 @@ ARITHMETIC: dict[str, tuple[int, Function, Function]] = {
 }
 
 
-def elementwise(ins: Instruction, function: Function, type_: str, sources: int) -> Run:
-    """Applies a function to each element of the registers, with `.ftz` on its sources and result."""
-    element, inner = element_type(type_), function
-    if element in ("f16", "f32") and ins.flag("ftz"):
-
-        def inner(*values: np.ndarray) -> np.ndarray:
-            return flush_subnormals(function(*(flush_subnormals(value, element) for value in values)), element)
-
-    def on_pairs(*pairs: np.ndarray) -> np.ndarray:
-        return inner(*(pair.copy().view(DTYPES[element]) for pair in pairs)).view(DTYPES[type_])
-
-    return ins.compute(inner if element == type_ else on_pairs, type_, *[type_] * sources)
-
-
 @instruction(*ARITHMETIC, types=TYPES)
 @instruction("add", "sub", "mul", "fma", types=("f32x2",))
 def arithmetic(ins: Instruction) -> Run:
@@ -71,9 +57,8 @@ def arithmetic(ins: Instruction) -> Run:
     element = element_type(type_)
     sources, exact, nearest = ARITHMETIC[ins.opcode]
     modes = tuple(ROUNDINGS) if element == "f32" else ("rn",)
-    if approximate := ins.option("approx", "full"):
-        raise ins.error(f"the bits that .{approximate} gives are not documented, so it is not supported")
-    mode = (ins.option(*modes) or "rn") if ins.opcode in ("add", "sub", "mul") else ins.choice(*modes)
+    stated = ins.option(*modes) if ins.opcode in ("add", "sub", "mul") else ins.choice(*modes)
+    mode = stated or "rn"
     saturates = element in ("f16", "f32") and ins.flag("sat")
     if element == "f64" and sources == 3:
         nearest = np.vectorize(exact_fma, otypes=[np.float64])
@@ -87,7 +72,8 @@ def arithmetic(ins: Instruction) -> Run:
         result = round_to(wide, element, mode)
         return saturate(result) if saturates else result
 
-    return elementwise(ins, rounded, type_, sources)
+    run = elementwise(ins, rounded, type_, sources)
+    return run if stated else ins.with_caveat(Caveat.FUSABLE, run)
 
 
 @instruction("abs", "neg", types=TYPES)

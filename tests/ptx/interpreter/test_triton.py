@@ -1,4 +1,4 @@
-"""PTX that we did not write: Triton's matrix products, compiled here for targets 90, 100 and 120."""
+"""PTX that we did not write: Triton's matrix products, compiled here for targets 80, 89, 90, 100 and 120."""
 
 from functools import cache
 from itertools import product
@@ -40,6 +40,15 @@ SOME_CASES = [
     ScaledDot(120, "e2m1", "e2m1", 16, (64, 32, 64), 8, 2, 3),
 ]
 
+OLDER_CASES = [
+    Dot(80, "bf16", (64, 64, 32), 4, 3, 4.5),
+    Dot(80, "fp16", (32, 32, 64), 2, 1, 2.5, b_is_kn=True),
+    Dot(80, "i8", (32, 32, 64), 4, 2, 2.5),
+    Dot(89, "bf16", (128, 64, 32), 4, 2, 2.5, b_is_kn=True, relu=True),
+    Dot(89, "fp8e4nv", (64, 64, 64), 4, 3, 4.5),
+    Dot(89, "fp8e5", (16, 32, 128), 2, 2, 2.5, b_is_kn=True),
+]
+
 BOTH = (False, True)
 ELEMENTS = ("fp16", "bf16", "fp8e4nv", "fp8e5", "i8")
 TILINGS = (((16, 32, 32), 2, 2), ((64, 64, 32), 4, 1), ((128, 64, 64), 4, 3), ((128, 256, 32), 8, 3))
@@ -47,6 +56,11 @@ FP4_SCALINGS = [("e2m1", "e2m1", 32), ("e2m1", "e2m1", 16)]
 SCALINGS = [("e4m3", "e4m3", 32), ("e4m3", "e2m1", 32), ("e2m1", "e4m3", 32), *FP4_SCALINGS]
 SHAPES = ("32x32b", "16x64b", "16x128b", "16x256b")
 MORE_CASES = [
+    *(
+        Dot(target, element, *tiling, 3.5, b_is_kn=b_is_kn)
+        for target, element, tiling, b_is_kn in product((80, 89), ELEMENTS, TILINGS, BOTH)
+        if not (target == 80 and element.startswith("fp8"))  # It has no tensor core for those.
+    ),
     *(
         Dot(target, element, *tiling, 3.5, tma, b_is_kn)
         for target, element, tiling, tma, b_is_kn in product((90, 100, 120), ELEMENTS, TILINGS, BOTH, BOTH)
@@ -89,12 +103,16 @@ def forms_of(case):
 
 
 def all_forms():
-    return set().union(*map(forms_of, SOME_CASES + MORE_CASES))
+    return set().union(*map(forms_of, SOME_CASES + OLDER_CASES + MORE_CASES))
 
 
 @pytest.mark.parametrize(
     "case",
-    [*SOME_CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in MORE_CASES if case not in SOME_CASES)],
+    [
+        *SOME_CASES,
+        *(pytest.param(case, marks=pytest.mark.thorough) for case in OLDER_CASES),
+        *(pytest.param(case, marks=pytest.mark.slow) for case in MORE_CASES if case not in SOME_CASES),
+    ],
     ids=describe,
 )
 def test_the_result_has_the_tensor_cores_bits(case):

@@ -102,7 +102,7 @@ class Dot(NamedTuple):
         m, n, k = bm + 11, bn + 16, int(self.k_tiles * bk) // 16 * 16  # Each axis ends in a partial tile.
         rng = np.random.default_rng(0)
         a, b = (rng.standard_normal((rows, k)) * 20 for rows in (m, n))
-        if self.element.startswith("fp8") and bm < 64 and self.target != 120:
+        if self.element.startswith("fp8") and bm < 64 and self.target in (90, 100):
             # Triton widens these to FP16 and reorders K, so only sums that are exact in any order can be foretold.
             a, b = (np.rint(each / 20) for each in (a, b))
         a, b = (each.astype(DTYPES[self.element]) for each in (a, b))
