@@ -21,14 +21,12 @@ class Architecture:
     cores: those of its main instruction, which GEMMs use.
     scaled_cores: the same, for operands whose block scales the instruction applies.
     mma_sync_cores: those of `mma.sync` without block scales, if that is not the main instruction.
-    has_recipes: whether layers in formats other than GGUF's are defined here. GGUF's need no tensor core.
     """
 
     name: str
     cores: tuple[TensorCore, ...]
     scaled_cores: tuple[TensorCore, ...] = ()
     mma_sync_cores: tuple[TensorCore, ...] | None = None
-    has_recipes: bool = False
 
     def tensor_core(self, a: str, b: str) -> Accumulator | None:
         """The arithmetic that multiplies two element types; None if no tensor core does."""
@@ -55,14 +53,12 @@ _HOPPER = Architecture(
     name="sm_90",
     cores=(*_sixteen_bits("f16"), TensorCore(FP8, ACCUMULATORS["wgmma_fp8"])),
     mma_sync_cores=(*_sixteen_bits("f16"), TensorCore(FP8, ACCUMULATORS["mma_fp8_sm90"])),
-    has_recipes=True,
 )
 _BLACKWELL = Architecture(
     name="sm_100",
     cores=(*_sixteen_bits("f16"), TensorCore(F8F6F4, ACCUMULATORS["f8f6f4"])),
     scaled_cores=(TensorCore(frozenset({"e2m1"}), ACCUMULATORS["mxf4"]), TensorCore(F8F6F4, ACCUMULATORS["mxf8f6f4"])),
     mma_sync_cores=_HOPPER.mma_sync_cores,
-    has_recipes=True,
 )
 _BLACKWELL_RTX = replace(_BLACKWELL, name="sm_120", mma_sync_cores=None)
 
@@ -75,13 +71,12 @@ ARCHITECTURES = {
         _ADA,
         _HOPPER,
         _BLACKWELL,
-        replace(_BLACKWELL, name="sm_103", has_recipes=False),
-        replace(_BLACKWELL, name="sm_110", has_recipes=False),
+        replace(_BLACKWELL, name="sm_103"),
+        replace(_BLACKWELL, name="sm_110"),
         _BLACKWELL_RTX,
-        replace(_BLACKWELL_RTX, name="sm_121", has_recipes=False),
+        replace(_BLACKWELL_RTX, name="sm_121"),
     )
 }
-ARCHITECTURES_WITH_RECIPES = tuple(name for name, architecture in ARCHITECTURES.items() if architecture.has_recipes)
 DEFAULT_ARCH = _HOPPER.name
 
 

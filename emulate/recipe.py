@@ -1,6 +1,6 @@
 """How a layer computes, given how its weights are stored."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
@@ -9,13 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emulate.accumulators import ACCUMULATORS, FLOAT32_FMA, FP8, Accumulator, resolve_accumulator
-from emulate.architectures import (
-    ARCHITECTURES,
-    ARCHITECTURES_WITH_RECIPES,
-    DEFAULT_ARCH,
-    Architecture,
-    architecture_named,
-)
+from emulate.architectures import DEFAULT_ARCH, Architecture, architecture_named
 from emulate.checks import integer, one_of
 from emulate.formats.decoding import can_decode_to_e4m3
 from emulate.formats.elements import element_named
@@ -173,19 +167,10 @@ def each_gemm(recipe: Recipe | Recipes) -> Recipes:
     return recipe if isinstance(recipe, Recipes) else Recipes(recipe, recipe, recipe)
 
 
-def has_recipe(weights: Format, arch: str) -> bool:
-    return arch in _architectures_for(weights)
-
-
-def _architectures_for(weights: Format) -> Collection[str]:
-    return ARCHITECTURES if weights.gguf else ARCHITECTURES_WITH_RECIPES
-
-
 def resolve_recipe(recipe: Recipe | None, weight_format: Format, arch: str) -> Recipe:
     """The recipe with its defaults filled in, for one GEMM."""
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"recipe is {recipe!r}; it must be a Recipe or None")
-    one_of("arch", arch, _architectures_for(weight_format))
     return _resolve(recipe or Recipe(), weight_format, architecture_named(arch))
 
 
@@ -239,7 +224,7 @@ def _default_activations(weights: Format, architecture: Architecture) -> Format:
         return Format(weights.decode_to)
     if partner := _microscaled_partner(weights):
         return partner if architecture.block_scaled_core(partner.element, weights.element) else Format("bf16")
-    if weights.element in FP8 and weights.has_scales:
+    if weights.element in FP8 and weights.has_scales and architecture.tensor_core(weights.element, weights.element):
         block, global_scale = weights.block and (1, weights.block[1]), weights.global_scale and "row"
         return Format(weights.element, block=block, scale=weights.scale, global_scale=global_scale)
     return Format(weights.element if weights.element in ("fp16", "fp32") else "bf16")

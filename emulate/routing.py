@@ -17,7 +17,7 @@ RENORMALIZE_EPSILON = 1e-20
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 MAX_GROUPS = 32
-_WARP = 32
+WARP = 32
 _COLUMNS_PER_LOAD = 4
 _TOKENS_AT_ONCE = 512
 
@@ -78,18 +78,18 @@ def router_logits(
         multiply([(Operand(x, element), Operand(weight, element), logits)], core, cuts_of(x.shape[1], [ROUTER_SEGMENT]))
         return logits
 
-    lane_of_column = np.arange(x.shape[1]) // _COLUMNS_PER_LOAD % _WARP
+    lane_of_column = np.arange(x.shape[1]) // _COLUMNS_PER_LOAD % WARP
 
     def by_lane(matrix: np.ndarray) -> list[Operand]:
         values = matrix.astype(np.float32)
-        return [Operand(values[:, lane_of_column == lane], element_named("fp32")) for lane in range(_WARP)]
+        return [Operand(values[:, lane_of_column == lane], element_named("fp32")) for lane in range(WARP)]
 
     weights = by_lane(weight)
     for start in range(0, len(x), _TOKENS_AT_ONCE):
         tokens = slice(start, start + _TOKENS_AT_ONCE)
-        lanes = np.zeros((_WARP, *logits[tokens].shape), np.float32)
+        lanes = np.zeros((WARP, *logits[tokens].shape), np.float32)
         multiply(list(zip(by_lane(x[tokens]), weights, lanes, strict=True)), FLOAT32_FMA)
-        logits[tokens] = _butterfly_sum(lanes)
+        logits[tokens] = butterfly_sum(lanes)
     return logits
 
 
@@ -100,14 +100,58 @@ def route(
     """int32 ids and float32 weights, both [T, k], from logits [T, E]."""
     routing.check(logits.shape[1])
     logits = logits.astype(np.float32)
-    scores = _softmax(logits) if routing.scoring == "softmax" else sigmoid(logits)
+    scores = _scores(logits, routing)
     keys = _nan_last(logits if selection_bias is None else scores + selection_bias.astype(np.float32))
     eligible = _experts_of_best_groups(keys, routing, biased=selection_bias is not None)
     ids = np.take_along_axis(eligible, _best(np.take_along_axis(keys, eligible, 1), routing.top_k), 1)
-    weights = np.take_along_axis(scores, ids, 1)
+    return ids.astype(np.int32), _weights(scores, ids, routing)
+
+
+@np.errstate(all="ignore")
+def weigh(logits: np.ndarray, routing: Routing, ids: np.ndarray) -> np.ndarray:
+    """The weights that `route` gives when it chooses these ids. One that is no expert's has the score 0."""
+    return _weights(_scores(logits.astype(np.float32), routing), ids, routing)
+
+
+@np.errstate(all="ignore")
+def route_backward(by_weight: np.ndarray, logits: np.ndarray, routing: Routing, ids: np.ndarray) -> np.ndarray:
+    """The float32 gradient of the logits [T, E], from that of the weights [T, k]. The choice itself has none."""
+    scores = _scores(logits.astype(np.float32), routing)
+    present, chosen = _chosen(scores, ids)
+    by_chosen = np.where(present, by_weight.astype(np.float32), 0) * np.float32(routing.scale)
     if routing.renormalize:
-        weights = weights / (np.add.accumulate(weights, axis=1)[:, -1:] + np.float32(RENORMALIZE_EPSILON))
-    return ids.astype(np.int32), weights * np.float32(routing.scale)
+        total = _total(chosen)
+        by_chosen = np.where(present, (by_chosen - _in_slot_order(by_chosen * chosen) / total) / total, 0)
+    by_score = np.zeros_like(scores)
+    for slot, column in enumerate(present.T):
+        by_score[column, ids[column, slot]] += by_chosen[column, slot]
+    if routing.scoring == "softmax":
+        return (by_score - _in_slot_order(by_chosen * chosen)) * scores
+    return by_score * (scores * (1 - scores))
+
+
+def _scores(logits: np.ndarray, routing: Routing) -> np.ndarray:
+    return _softmax(logits) if routing.scoring == "softmax" else sigmoid(logits)
+
+
+def _chosen(scores: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each slot names an expert, and its score."""
+    present = (ids >= 0) & (ids < scores.shape[1])
+    return present, np.where(present, np.take_along_axis(scores, np.where(present, ids, 0), 1), 0)
+
+
+def _weights(scores: np.ndarray, ids: np.ndarray, routing: Routing) -> np.ndarray:
+    chosen = _chosen(scores, ids)[1]
+    return (chosen / _total(chosen) if routing.renormalize else chosen) * np.float32(routing.scale)
+
+
+def _total(chosen: np.ndarray) -> np.ndarray:
+    return _in_slot_order(chosen) + np.float32(RENORMALIZE_EPSILON)
+
+
+def _in_slot_order(terms: np.ndarray) -> np.ndarray:
+    """[T, 1]: their sum, from +0."""
+    return np.add.accumulate(terms, axis=1)[:, -1:] + np.float32(0)
 
 
 def shared_weights(x: np.ndarray, gate: np.ndarray, arch: str = DEFAULT_ARCH) -> np.ndarray:
@@ -115,7 +159,7 @@ def shared_weights(x: np.ndarray, gate: np.ndarray, arch: str = DEFAULT_ARCH) ->
     return sigmoid(router_logits(x, gate, arch))[:, 0]
 
 
-def _butterfly_sum(lanes: np.ndarray) -> np.ndarray:
+def butterfly_sum(lanes: np.ndarray) -> np.ndarray:
     """What every lane of a warp holds after adding its partner's value at distances 16, 8, 4, 2 and 1."""
     while len(lanes) > 1:
         lanes = lanes[: len(lanes) // 2] + lanes[len(lanes) // 2 :]
@@ -124,11 +168,11 @@ def _butterfly_sum(lanes: np.ndarray) -> np.ndarray:
 
 def _softmax(logits: np.ndarray) -> np.ndarray:
     powers = exp(logits - logits.max(axis=1, keepdims=True))
-    lanes = np.zeros((_WARP, len(logits)), np.float32)
-    for start in range(0, logits.shape[1], _WARP):
-        run = powers[:, start : start + _WARP].T
+    lanes = np.zeros((WARP, len(logits)), np.float32)
+    for start in range(0, logits.shape[1], WARP):
+        run = powers[:, start : start + WARP].T
         lanes[: len(run)] += run
-    return powers / _butterfly_sum(lanes)[:, None]
+    return powers / butterfly_sum(lanes)[:, None]
 
 
 def _nan_last(keys: np.ndarray) -> np.ndarray:

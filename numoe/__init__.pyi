@@ -10,6 +10,7 @@ from .checkpoints.saved_layer import save as save
 from .comparison import compare as compare
 from .experts import Experts as Experts
 from .experts import fused_experts as fused_experts
+from .experts import fused_experts_backward as fused_experts_backward
 from .fuzzing.search import fuzz as fuzz
 from .layer import MoELayer as MoELayer
 from .numerics import Format as Format

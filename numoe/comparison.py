@@ -68,7 +68,7 @@ def _row(
     original: MoELayer, layer: MoELayer, x: Any, backend: str, arch: str | None, recipe: Recipe | None
 ) -> dict[str, Any]:
     home, tokens = layer.check_tokens(x)
-    plan = layer.plan(backend, arch, recipe, home.device)
+    plan = layer.planner.plan(backend, arch, recipe, home.device)
     chosen, recipes, router = plan.backend, plan.recipes, plan.router
     assert router is not None
     y, call = to_numpy(layer(x, backend=chosen.name, arch=chosen.arch, recipe=recipe)), Call(home, chosen)

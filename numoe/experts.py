@@ -5,19 +5,20 @@ from functools import partial
 from typing import Any, Self
 
 from emulate.activations import Activation, resolve_activation
-from emulate.checks import flag, integer
+from emulate.checks import flag
 from emulate.formats import Format, resolve_formats, stored_forms
 from emulate.formats.presets import needs_no_quantizing
 from emulate.recipe import Recipe, is_decoded_by_default
 from numoe.arrays import checks
 from numoe.arrays.composites import Referable, Replacements, constructed
-from numoe.arrays.jobs import entry_point, like_first
+from numoe.arrays.jobs import Job, entry_point, like_first
 from numoe.arrays.stored import StoredArray, store
 from numoe.arrays.tensor import BFLOAT16, Tensor, half
-from numoe.engine.backends import check_device, check_tactic
+from numoe.engine.backends import check_tactic
 from numoe.engine.call import Call, check_out
-from numoe.engine.planner import Planner, StoredExperts, check_recipe
+from numoe.engine.planner import Planner, check_recipe
 from numoe.engine.repeats import is_view_of, key_of
+from numoe.engine.stored_layer import PLAIN_FLOATS, StoredExperts
 from numoe.quantized import (
     Quantized,
     as_array,
@@ -28,9 +29,11 @@ from numoe.quantized import (
     quantized_of,
     take_tokens,
 )
+from numoe.training.autograd import EXPERTS, expert_sources
+from numoe.training.explicit import Gradients, Only, experts_gradients
+from numoe.training.passes import Options
 
 Formats = str | Format | tuple[str | Format, str | Format, str | Format]  # One for all, or gate's, up's and down's.
-_FLOATS = [Format(name) for name in ("bf16", "fp16", "fp32")]
 
 
 class Experts(Referable):
@@ -72,7 +75,7 @@ class Experts(Referable):
         self._activation, self.token_shape = activation, ("T", hidden)
         self.stored = StoredExperts(matrices, resolve_activation(activation), biases, recipe)
         self.planner = Planner(self.stored)
-        super().__init__(self.planner.sources)
+        super().__init__(expert_sources(self.planner))
 
     @classmethod
     def from_dense(
@@ -193,20 +196,18 @@ class Experts(Referable):
         self,
         max_tokens: int,
         *,
+        gradients: bool = False,
         device: int | None = None,
         backend: str = "auto",
         arch: str | None = None,
         recipe: Recipe | None = None,
     ) -> None:
         """Uploads the weights and compiles every kernel that `fused_experts` needs for up to `max_tokens` tokens."""
-        max_tokens = integer("max_tokens", max_tokens, 0)
-        check_device(device)
-        plan = self.planner.plan(backend, arch, recipe, device)
-        plan.backend.warmup(plan, max_tokens)
+        self.planner.warmup(max_tokens, gradients, backend, arch, recipe, device)
 
     def refresh(self) -> None:
         """As `Quantized.refresh`, for the matrices and the biases."""
-        for source in self.planner.sources:
+        for source in expert_sources(self.planner):
             source.announced_writes += 1
 
     def in_format(self, format: Formats, *, backend: str = "auto", arch: str | None = None) -> "Experts":
@@ -255,7 +256,14 @@ class Experts(Referable):
         return f"<Experts {self.format_name} E={count} H={hidden} I={width} on {self.stored.place}>"
 
 
-@entry_point("x", like_first)
+def _with_gradients(x: Any, experts: Experts, ids: Any, weights: Any, **options: Any) -> Any:
+    checks.check_instance("experts", experts, Experts)
+    if isinstance(x, Quantized):
+        return _OF_QUANTIZED_TOKENS(x, experts, ids, weights, **options)
+    return EXPERTS(x, ids, weights, experts, **options)[0]
+
+
+@entry_point("x", like_first, _with_gradients)
 def fused_experts(
     x: Any,
     experts: Experts,
@@ -304,12 +312,32 @@ def fused_experts(
     return call.finish(output, target, out)
 
 
+_OF_QUANTIZED_TOKENS = Job(fused_experts, None, "numoe.fused_experts of quantised tokens")
+
+
+@entry_point("dy")
+def fused_experts_backward(
+    dy: Any,
+    x: Any,
+    experts: Experts,
+    ids: Any,
+    weights: Any,
+    *,
+    only: Only = None,
+    backend: str = "auto",
+    arch: str | None = None,
+    recipe: Recipe | None = None,
+    tactic: str | None = None,
+) -> Gradients:
+    """The gradients of `fused_experts(x, experts, ids, weights)`, given that of its result. `only` names some."""
+    checks.check_instance("experts", experts, Experts)
+    return experts_gradients(dy, x, experts.planner, ids, weights, only, Options(backend, arch, recipe, tactic))
+
+
 def _values_of(matrix: Quantized) -> Any:
-    """With rows that kernels can read."""
-    if matrix.format not in _FLOATS:
+    if matrix.format not in PLAIN_FLOATS:
         return matrix.dequantize()
-    stored = matrix.stored
-    return stored.place.wrap(stored.data.read(stored.place, rows=True))
+    return matrix.stored.data
 
 
 def _check_format(name: str, matrix: Quantized, wanted: Format) -> None:

@@ -2,27 +2,29 @@
 
 from typing import Any, Self
 
-from emulate.checks import integer
 from emulate.recipe import Recipe
 from emulate.reference import oracle
 from emulate.routing import Routing
 from numoe.arrays import checks, locate
 from numoe.arrays.composites import Referable, Replacements, constructed
 from numoe.arrays.host import HOST, host_array
-from numoe.arrays.jobs import entry_point, like_first
+from numoe.arrays.jobs import entry_point, like_first, needs_op
 from numoe.arrays.place import Located, Place
 from numoe.arrays.stored import StoredArray
 from numoe.arrays.tensor import FLOAT32, Tensor
-from numoe.engine.backends import check_device, check_tactic
+from numoe.engine.backends import check_tactic
 from numoe.engine.call import Call, check_out
 from numoe.engine.emulated import as_network, as_shared_expert
-from numoe.engine.planner import Planner, StoredRouter
-from numoe.engine.protocol import Plan
+from numoe.engine.planner import Planner
 from numoe.engine.repeats import is_view_of, key_of
-from numoe.engine.routing import RoutingFunction, call_routing, check_routing, route_tokens
+from numoe.engine.routing import RoutingFunction, call_routing, check_routing, route_by_function, route_tokens
+from numoe.engine.stored_layer import StoredRouter
 from numoe.experts import Experts
 from numoe.quantized import as_array, as_array_in
 from numoe.trace import trace_stages
+from numoe.training.autograd import EXPERTS, LOGITS, ROUTE, Part, expert_sources, router_sources, selection_sources
+from numoe.training.explicit import Gradients, Only, layer_gradients
+from numoe.training.passes import Options
 
 
 class BaseLayer(Referable):
@@ -56,7 +58,10 @@ class BaseLayer(Referable):
         )
         self._shared_gate = _check_shared(shared, shared_gate, experts, place)
         self.planner = Planner(experts.stored, self._router, shared.stored if shared else None, self._shared_gate)
-        super().__init__(self.planner.sources)
+        self.router_part, self.selection_part, self.experts_part = (
+            Part(self.planner, select) for select in (router_sources, selection_sources, expert_sources)
+        )
+        super().__init__([*self.planner.sources, *self.planner.master_sources])
 
     @property
     def router_weight(self) -> Any:
@@ -93,7 +98,7 @@ class BaseLayer(Referable):
 
     def refresh(self) -> None:
         """As `Quantized.refresh`, for every array of the layer."""
-        for source in self.planner.sources:
+        for source in (*self.planner.sources, *self.planner.master_sources):
             source.announced_writes += 1
 
     def rebuilt(self, replacements: Replacements) -> Self:
@@ -112,16 +117,21 @@ class BaseLayer(Referable):
         checks.check_slots("x", (tokens.shape[0], self._router.routing.top_k))
         return located
 
-    def plan(self, backend: str, arch: str | None, recipe: Recipe | None, device: int | None) -> Plan:
-        """What a call with these options runs. `device` is the GPU that its tokens are on, if any."""
-        router = self._router.weight.place.device
-        if router is not None and device not in (None, router):
-            raise ValueError(f"the tokens are on GPU {device}; they must be on GPU {router}, with router_weight")
-        return self.planner.plan(backend, arch, recipe, router if device is None else device)
+    def slots_with_gradients(self, x: Any, ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+        """The ids and the weights, as torch's autograd follows them."""
+        logits = LOGITS(x, self.router_part, **options)[0]
+        if self.routing_function is None:
+            weights, ids = ROUTE(logits, self.selection_part, None, ids, **options)
+            return ids, weights
+        return route_by_function(self.routing_function, logits, ids)
 
     def _num_experts(self, experts: Experts) -> int:
         """Those that the router chooses from."""
         return experts.gate.shape[0]
+
+
+def _with_gradients(x: Any, layer: BaseLayer, *, ids: Any = None, **options: Any) -> Any:
+    return EXPERTS(x, *layer.slots_with_gradients(x, ids, options), layer.experts_part, **options)[0]
 
 
 class MoELayer(BaseLayer):
@@ -132,54 +142,75 @@ class MoELayer(BaseLayer):
     more expert that every token takes, with weight 1 or the sigmoid of the token's product with `shared_gate` [H].
     """
 
-    @entry_point("x", like_first)
+    @entry_point("x", like_first, _with_gradients)
     def __call__(
         self,
         x: Any,
         *,
+        ids: Any = None,
         out: Any = None,
         backend: str = "auto",
         arch: str | None = None,
         recipe: Recipe | None = None,
         tactic: str | None = None,
     ) -> Any:
-        """The layer's output for tokens x [T, H], in x's dtype."""
+        """The layer's output for tokens x [T, H], in x's dtype. `ids` [T, k] take the place of the router's choice."""
         repeats = self.planner.repeats
-        key = key_of((backend, arch, recipe, tactic), (x,) if out is None else (x, out))
+        key = key_of((backend, arch, recipe, tactic), (x,) if out is None else (x, out)) if ids is None else None
         if (result := repeats.run(key, (x,), out)) is not None:
             return result
         home, tokens = self.check_tokens(x)
         target = None if out is None else check_out(out, tokens.shape, tokens.dtype, home)
         if tactic is not None:
             check_tactic(tactic)
-        plan = self.plan(backend, arch, recipe, home.device)
+        plan = self.planner.plan(backend, arch, recipe, home.device)
         call = Call(home, plan.backend)
         self.planner.readers.add(call.memory)
         output, rows = call.output(tokens.shape, tokens.dtype, target), call.take_rows(tokens)
         assert plan.router is not None
-        if self.routing_function is None:
+        if self.routing_function is None and ids is None:
             launches = plan.backend.layer(call.memory, rows, plan, tactic, output)
             if call.in_place and is_view_of(rows, x):
                 repeats.add(key, plan, launches, home, output)
         else:
-            _, ids, factors = route_tokens(call, rows, plan.router, self.routing_function)
-            plan.backend.fused_experts(call.memory, rows, plan, ids, factors, tactic, output)
+            _, slots, factors = route_tokens(call, rows, plan.router, self.routing_function, ids)
+            if needs_op(call.routed_by, [call.routed_by]):  # The function has parameters of its own.
+                options = Options(backend, arch, recipe, tactic)._asdict()
+                y = EXPERTS(x, home.wrap(call.bring_home(slots)), call.routed_by, self.experts_part, **options)[0]
+                return y if out is None else out.copy_(y)
+            plan.backend.fused_experts(call.memory, rows, plan, slots, factors, tactic, output)
         return call.finish(output, target, out)
+
+    @entry_point("dy")
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        *,
+        ids: Any = None,
+        only: Only = None,
+        backend: str = "auto",
+        arch: str | None = None,
+        recipe: Recipe | None = None,
+        tactic: str | None = None,
+    ) -> Gradients:
+        """The gradients of `layer(x)`, given that of its result. `only` names some."""
+        self.check_tokens(x)
+        options = Options(backend, arch, recipe, tactic)
+        return layer_gradients(dy, x, self.planner, self.routing_function, ids, only, options)
 
     def warmup(
         self,
         max_tokens: int,
         *,
+        gradients: bool = False,
         device: int | None = None,
         backend: str = "auto",
         arch: str | None = None,
         recipe: Recipe | None = None,
     ) -> None:
         """Uploads the weights and compiles every kernel, so that calls with up to `max_tokens` tokens never wait."""
-        max_tokens = integer("max_tokens", max_tokens, 0)
-        check_device(device)
-        plan = self.plan(backend, arch, recipe, device)
-        plan.backend.warmup(plan, max_tokens)
+        self.planner.warmup(max_tokens, gradients, backend, arch, recipe, device)
 
     @entry_point("x")
     def oracle(self, x: Any) -> Any:
@@ -208,6 +239,7 @@ class MoELayer(BaseLayer):
         self,
         x: Any,
         *,
+        ids: Any = None,
         backend: str = "auto",
         arch: str | None = None,
         recipe: Recipe | None = None,
@@ -217,11 +249,10 @@ class MoELayer(BaseLayer):
         home, tokens = self.check_tokens(x)
         if tactic is not None:
             check_tactic(tactic)
-        plan = self.plan(backend, arch, recipe, home.device)
-        assert plan.router is not None
+        plan = self.planner.plan(backend, arch, recipe, home.device)
         call = Call(home, plan.backend)
         self.planner.readers.add(call.memory)
-        return trace_stages(call, call.take_rows(tokens), plan.router, self.routing_function, plan, tactic)
+        return trace_stages(call, call.take_rows(tokens), plan, self.routing_function, ids, tactic)
 
     def __reduce__(self) -> tuple[Any, ...]:
         weight, _, *biases = self._router

@@ -15,6 +15,7 @@ from numoe.arrays import checks, locate
 from numoe.arrays.composites import Composite, constructed, torch_sources
 from numoe.arrays.host import host_tensor
 from numoe.arrays.jobs import Job, entry_point
+from numoe.arrays.masters import quantized_with_master
 from numoe.arrays.place import Place
 from numoe.arrays.readers import Readers
 from numoe.arrays.stored import StoredArray, StoredMatrix, as_dtype, store, store_result
@@ -23,6 +24,7 @@ from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
 from numoe.engine.emulated import as_arrays
 from numoe.engine.protocol import Backend
+from numoe.engine.untried import check_quantizer
 
 _PLAIN_FORMATS = {BFLOAT16: "bf16", FLOAT16: "fp16"}
 
@@ -124,22 +126,30 @@ def quantize(
 ) -> Quantized:
     """Quantises a [rows, columns] or [E, rows, columns] array. One that has the format's type already is wrapped.
 
-    Quantised weights are a snapshot. Quantised activations stay in torch's autograd graph.
+    Quantised weights are a snapshot, until a backward pass through their experts reaches x. Then they follow it.
     """
     wanted = resolve_format(format, role)
     if not wanted.has_scales and locate("x", x)[1].dtype == wanted.dtype:
         _check_quantizing(x, wanted, backend, arch)
         return quantized_of(StoredMatrix(store("x", x), None, wanted))
-    return (_QUANTIZE_TOKENS if role == "activation" else _quantize)(x, wanted, backend, arch)
+    if role == "activation":
+        return _QUANTIZE_TOKENS(x, wanted, backend, arch)
+    _check_quantizing(x, wanted, backend, arch)
+
+    def quantize_stored(floats: StoredArray) -> StoredMatrix:
+        return _quantize(floats.place.wrap(floats.read(floats.place, rows=True)), wanted, backend, arch).stored
+
+    return quantized_of(quantized_with_master(store("x", x), quantize_stored))
 
 
 def _quantize(x: Any, wanted: Format, backend: str, arch: str | None) -> Quantized:
     call = _check_quantizing(x, wanted, backend, arch)
+    check_quantizer(call.backend, call.home, wanted)
     rows = call.take_rows(checks.check_floats("x", x, None)[1])
     return quantized_result(call, call.backend.quantize(call.memory, rows, wanted))
 
 
-_QUANTIZE_TOKENS = Job(_quantize, fake=None, name="quantize")
+_QUANTIZE_TOKENS = Job(_quantize, fake=None, name="numoe.quantize")
 
 
 def _check_quantizing(x: Any, wanted: Format, backend: str, arch: str | None) -> Call:
@@ -193,7 +203,10 @@ def halves_of(name: str, fused: Quantized) -> tuple[Quantized, Quantized]:
             if format.global_scale == "matrix":
                 outer = outer.viewed(partial(_first_axes, count=1))
         scales, zero_points = (array and array.viewed(view) for array in (stored.scales, stored.zero_points))
-        return quantized_of(StoredMatrix(stored.data.viewed(view), scales, format, outer, zero_points))
+        master = stored.master and stored.master.viewed(view)
+        return quantized_of(
+            StoredMatrix(stored.data.viewed(view), scales, format, outer, zero_points, master, stored.training)
+        )
 
     return part(0), part(1)
 

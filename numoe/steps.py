@@ -7,43 +7,62 @@ import numpy as np
 from emulate.activations import Activation, resolve_activation
 from emulate.checks import integer
 from emulate.formats import Format, resolve_format
-from emulate.recipe import Recipe, resolve_recipe
+from emulate.recipe import Recipe, Recipes, resolve_recipe
 from emulate.routing import MAX_EXPERTS, Routing
 from numoe.arrays import checks
-from numoe.arrays.jobs import derived_from, entry_point
+from numoe.arrays.jobs import entry_point
 from numoe.arrays.place import Place
 from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor, may_overlap
 from numoe.engine.backends import check_tactic, choose_backend
 from numoe.engine.call import Call, check_out, memory_of
-from numoe.engine.planner import choose_for_weights, weights_for
+from numoe.engine.planner import choose_for_weights
 from numoe.engine.protocol import Backend
-from numoe.engine.routing import RoutingFunction, call_routing, check_routing
+from numoe.engine.routing import RoutingFunction, call_routing, check_replayed, check_routing, route_by_function
+from numoe.engine.stored_layer import StoredExperts, weights_for
+from numoe.engine.untried import check_experts, check_quantizer
 from numoe.quantized import Quantized, check_quantized, check_tokens, quantized_result, take_tokens
+from numoe.training.autograd import ROUTE, route_logits
 
 
-@entry_point("logits")
+def _route_with_gradients(
+    logits: Any, routing: Any, selection_bias: Any = None, *, ids: Any = None, **options: Any
+) -> Any:
+    if isinstance(routing, Routing):
+        return tuple(reversed(ROUTE(logits, routing, selection_bias, ids, **options)))
+    check_routing(routing, logits.shape[-1], selection_bias)
+    ids, weights = route_by_function(routing, logits.float(), ids)
+    return route(logits.detach(), lambda _: (ids, weights), **options)
+
+
+@entry_point("logits", training=_route_with_gradients)
 def route(
     logits: Any,
     routing: Routing | RoutingFunction,
     selection_bias: Any = None,
     *,
+    ids: Any = None,
     backend: str = "auto",
     arch: str | None = None,
 ) -> tuple[Any, Any]:
-    """int32 ids and float32 weights, both [T, k], from logits [T, E]. The bias [E] steers only the choice."""
+    """int32 ids and float32 weights, both [T, k], from logits [T, E]. The bias [E] steers only the choice.
+
+    Given `ids` take the place of that choice.
+    """
+    if isinstance(routing, Routing):
+        weights, ids = route_logits(logits, routing, selection_bias, ids, backend=backend, arch=arch)
+        return ids, weights
     home, scores = checks.check_floats("logits", logits, ("T", "E"))
     tokens, count = scores.shape
     checks.check_expert_count("logits", count)
     check_routing(routing, count, selection_bias)
-    if not isinstance(routing, Routing):
-        choose_backend(backend, arch, home.device)
-        ids, weights, given = call_routing(routing, home.wrap(home.convert(scores, FLOAT32)), home, tokens)
-        return home.wrap(home.convert(ids, INT32)), derived_from(home.wrap(home.convert(weights, FLOAT32)), given)
-    checks.check_slots("logits", (tokens, routing.top_k))
-    bias = None if selection_bias is None else checks.check_float32("selection_bias", selection_bias, (count,), home)[1]
-    call = Call(home, choose_backend(backend, arch, home.device))
-    ids, weights = call.backend.route(call.memory, call.take(scores), routing, bias and call.take(bias))
-    return call.give(ids), call.give(weights)
+    if ids is not None:
+        check_replayed(ids, routing, tokens, home)
+    choose_backend(backend, arch, home.device)
+    ids, weights, given = call_routing(routing, home.wrap(home.convert(scores, FLOAT32)), home, tokens)
+    is_followed = getattr(given, "requires_grad", False)
+    return home.wrap(home.convert(ids, INT32)), given.float() if is_followed else home.wrap(
+        home.convert(weights, FLOAT32)
+    )
 
 
 @entry_point("x")
@@ -71,6 +90,7 @@ def gather(
         format = rows.format if isinstance(rows, Encoded) else "fp8_block"
     wanted = resolve_format(format, "activation")
     call = Call(home, choose_backend(backend, arch, home.device, lambda candidate: candidate.quantize_refusal(wanted)))
+    check_quantizer(call.backend, home, wanted)
     rows = take_tokens(call, "x", rows, wanted)
     offsets, sources, positions = call.backend.sort(call.memory, call.take(slots), num_experts)
     gathered = call.backend.gather(call.memory, rows, sources, wanted)
@@ -108,13 +128,14 @@ def grouped_gemm(
 
     chosen = choose_for_weights("b", [(b.stored, "silu", recipe)], backend, arch, home.device)
     recipe = resolve_recipe(recipe, b.format, chosen.arch)
+    check_experts(chosen, home, StoredExperts((b.stored,) * 3, "silu", ()), Recipes(recipe, recipe, recipe), False)
     call, format = Call(home, chosen), recipe.activations
     rows = take_tokens(call, "a", rows, format)
     if isinstance(rows, Tensor):
         as_it_is = format.block is None and format.global_scale is None and rows.dtype == format.dtype
         rows = Encoded(rows, None, format) if as_it_is else chosen.quantize(call.memory, rows, format)
     b.readers.add(call.memory)
-    matrices = weights_for(b.stored, chosen, recipe)
+    matrices = weights_for(b.stored, chosen, chosen.layout(b.format, recipe))
     biases = None if addend is None else addend.read(memory_of(addend.place, chosen), rows=True)
     return call.give(chosen.grouped_gemm(call.memory, rows, matrices, call.take(edges), recipe, tactic, biases))
 
@@ -142,6 +163,7 @@ def activate(
         return candidate.quantize_refusal(wanted) or candidate.refusal(weights, recipe, resolved)
 
     call = Call(home, choose_backend(backend, arch, home.device, refusal))
+    check_quantizer(call.backend, home, wanted)
     hidden = call.backend.activate(call.memory, call.take_rows(gates), call.take_rows(ups), resolved, wanted)
     return quantized_result(call, hidden)
 

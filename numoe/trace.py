@@ -5,21 +5,25 @@ from typing import Any
 import numpy as np
 
 from emulate.recipe import Recipes
-from emulate.routing import Routing
 from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor
 from numoe.engine.call import Call
-from numoe.engine.protocol import ExpertWeights, Plan, Router, Shared
+from numoe.engine.protocol import SHARED_GATE, ExpertWeights, Plan, Shared
 from numoe.engine.routing import RoutingFunction, route_tokens
 from numoe.quantized import as_array_in, quantized_result
 
-_SIGMOID = Routing(top_k=1, scoring="sigmoid", renormalize=False)
+# In the order in which they are computed.
+STAGES = (
+    *("logits", "ids", "weights", "offsets", "positions", "rows", "gate", "up", "hidden", "down", "slots"),
+    *("shared", "shared_weights", "output"),
+)
 
 
 def trace_stages(
-    call: Call, tokens: Tensor, router: Router, function: RoutingFunction | None, plan: Plan, tactic: str | None
+    call: Call, tokens: Tensor, plan: Plan, function: RoutingFunction | None, replayed: Any, tactic: str | None
 ) -> dict[str, Any]:
     backend, memory, experts = call.backend, call.memory, plan.weights
-    logits, ids, weights = route_tokens(call, tokens, router, function)
+    assert plan.router is not None
+    logits, ids, weights = route_tokens(call, tokens, plan.router, function, replayed)
     stages = _expert_stages(call, tokens, ids, experts, plan.recipes, tactic)
     output = memory.empty(tokens.shape, tokens.dtype)
     if experts.shared is None:
@@ -32,7 +36,7 @@ def trace_stages(
     down, positions = memory.read(stages["down"]), memory.read(stages["positions"])
     slots = np.take(down, positions, axis=0)
     slots[positions < 0] = 0
-    results = {"logits": logits, "ids": ids, "weights": weights, **stages}
+    results = {"logits": logits, "ids": memory.convert(ids, INT32), "weights": weights, **stages}
     given = {
         name: quantized_result(call, result) if isinstance(result, Encoded) else call.give(result)
         for name, result in results.items()
@@ -50,7 +54,7 @@ def shared_stages(
     if shared.gate is None:
         weights = memory.copy_of(np.ones(column, FLOAT32))
     else:
-        _, weights = backend.route(memory, backend.router_logits(memory, tokens, shared.gate), _SIGMOID, None)
+        _, weights = backend.route(memory, backend.router_logits(memory, tokens, shared.gate), SHARED_GATE, None)
     return {"shared": output, "shared_weights": weights}
 
 

@@ -13,11 +13,13 @@ class Target:
 
     name: str
     shared_bytes: int  # The most that a block can have.
-    mainloop: str | None = None  # Of its tensor-core GEMMs: "wgmma", "tcgen05" or "mma_sync". None if it has none yet.
+    mainloop: str = "mma_sync"  # Of its tensor-core GEMMs: "wgmma", "tcgen05" or "mma_sync".
     ran_on_silicon: bool = False  # Whether those GEMMs have been checked on such a GPU.
     specific: bool = False  # Whether code is built for it alone, as "sm_90a" is, with instructions that others lack.
     dependent_launch: bool = False  # Whether a kernel may start before the previous one ends.
     tma_destination: str | None = None  # The state space that TMA's copies name; None without TMA.
+    converts_fp8: bool = False  # Whether `cvt` takes and gives E4M3.
+    multiplies_bf16_pairs: bool = False  # Whether `mul` takes `.bf16x2`, as `fma` does everywhere.
     converts_fp4: bool = False  # Whether `cvt` rounds to E2M1 and E8M0.
     pads_fp4: bool = False  # Whether TMA and `ldmatrix` can give each FP4 element a byte.
     has_float_pairs: bool = False  # Arithmetic on `.f32x2`.
@@ -48,6 +50,8 @@ _HOPPER = Target(
     specific=True,
     dependent_launch=True,
     tma_destination="shared::cluster",
+    converts_fp8=True,
+    multiplies_bf16_pairs=True,
     has_wgmma=True,
 )
 _BLACKWELL = replace(
@@ -78,13 +82,13 @@ TARGETS = {
         _AMPERE,
         replace(_AMPERE, name="sm_86", shared_bytes=99 * _KIB),
         replace(_AMPERE, name="sm_87"),
-        replace(_AMPERE, name="sm_89", shared_bytes=99 * _KIB),
+        replace(_AMPERE, name="sm_89", shared_bytes=99 * _KIB, converts_fp8=True),
         _HOPPER,
         _BLACKWELL,
-        replace(_BLACKWELL, name="sm_103", mainloop=None),
-        replace(_BLACKWELL, name="sm_110", mainloop=None),
+        replace(_BLACKWELL, name="sm_103"),
+        replace(_BLACKWELL, name="sm_110"),
         _BLACKWELL_RTX,
-        replace(_BLACKWELL_RTX, name="sm_121", mainloop=None),
+        replace(_BLACKWELL_RTX, name="sm_121"),
     )
 }
 

@@ -1,4 +1,4 @@
-"""The activations that models have, by names such as "gelu" and "silu(limit=10)". A name is data, so it can be saved."""
+"""The activations that models have, by names such as "gelu" and "silu(limit=10)". A name can be saved."""
 
 import math
 import re

@@ -26,6 +26,15 @@ def decode_to_bf16(matrix: QuantizedArray, start: int, stop: int) -> np.ndarray:
     return values.astype(_BF16.dtype).astype(np.float32)
 
 
+@np.errstate(all="ignore")
+def decode_for_backward(matrix: QuantizedArray, dtype: np.dtype) -> np.ndarray:
+    """A matrix in a backward pass's 16-bit type. A global scale may change along its sum, so it cannot come last."""
+    if matrix.format.dtype == dtype and not matrix.format.has_scales:
+        return matrix.data.view(dtype)
+    values = decode_to_bf16(matrix, 0, matrix.shape[0])
+    return (values if matrix.global_scale is None else values * matrix.global_scale[..., None]).astype(dtype)
+
+
 def can_decode_to_e4m3(format: Format) -> bool:
     """MXFP4, and 4-bit integers in blocks."""
     element = format.element_type

@@ -1,11 +1,13 @@
 """The parts of a layer that the emulator, the oracle and the error bound all take."""
 
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from emulate.activations import Activation
 from emulate.formats.quantizers import QuantizedArray
+
+Array = TypeVar("Array")
 
 
 class Biases(NamedTuple):
@@ -29,6 +31,16 @@ class ExpertArrays(NamedTuple):
     down: QuantizedArray  # [E, H, I]
     activation: Activation = "silu"
     biases: Biases = NO_BIASES
+
+
+class Kept(NamedTuple, Generic[Array]):
+    """What a forward pass leaves for the backward pass: gate and up side by side, in that pass's 16-bit type."""
+
+    routed: Array | None = None  # [T * k, 2I], in sorted order. The rows of skipped slots are left as they were.
+    shared: Array | None = None  # [T, 2I]
+
+
+NOTHING_KEPT: Kept[Any] = Kept()
 
 
 class SharedExpert(NamedTuple):

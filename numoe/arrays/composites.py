@@ -26,8 +26,8 @@ class Referable(Composite):
     """An op gets its handle and its tensors. The handle keeps nothing alive."""
 
     def __init__(self, sources: Iterable[Source] = (), handle: str | None = None) -> None:
-        self._torch_sources = torch_sources(sources)
-        self.tensors = [source.array for source in self._torch_sources]
+        self.torch_sources = torch_sources(sources)
+        self.tensors = [source.array for source in self.torch_sources]
         # Not a count: a graph that was saved must not find another process's object.
         self.handle = handle or os.urandom(8).hex()
         _by_handle[self.handle] = self
@@ -36,7 +36,7 @@ class Referable(Composite):
         """The object with these in place of its own tensors. A compiled graph edits copies of its inputs."""
         replacements = {
             source: Source(source.name, tensor)
-            for source, tensor in zip(self._torch_sources, tensors, strict=True)
+            for source, tensor in zip(self.torch_sources, tensors, strict=True)
             if tensor is not source.array and _memory_of(tensor) != _memory_of(source.array)
         }
         return self.rebuilt(replacements) if replacements else self
@@ -45,8 +45,20 @@ class Referable(Composite):
         raise NotImplementedError
 
 
+class Constant(Referable):
+    """Any value, as an op's argument. The job gets the value itself."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__()
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self.value,)
+
+
 def torch_sources(sources: Iterable[Source]) -> list[Source]:
-    return [source for source in sources if source.place.library == "torch" and source.array is not None]
+    """Each once, since gate and up may be views of one."""
+    return [source for source in dict.fromkeys(sources) if source.place.library == "torch" and source.array is not None]
 
 
 def referred_to(handle: str) -> Referable:

@@ -7,7 +7,7 @@ from importlib import import_module
 from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
-from numoe.arrays.composites import Composite, Referable
+from numoe.arrays.composites import Composite, Referable, constructed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -23,29 +23,40 @@ class Job(Referable):
 
     `fake` takes the same arguments, and makes an empty result for tensors that have only shapes. Without it, a compiled
     graph breaks at the call. A graph finds a job by its `name` in any process, and one without a name while it lives.
+
+    A job carries gradients in one of two ways, and else refuses them. `training` is called in its place where any are
+    wanted, and is made of torch's ops and other jobs. Or it has a `backward`, and its body and its fake return the
+    result, followed by tensors to keep. That takes the result's gradient, those, `Destinations`, and the arguments.
     """
 
-    def __init__(self, body: Callable[..., Any], fake: Fake | None = like_first, name: str | None = None) -> None:
+    def __init__(
+        self,
+        body: Callable[..., Any],
+        fake: Fake | None = like_first,
+        name: str | None = None,
+        *,
+        training: Callable[..., Any] | None = None,
+        backward: Callable[..., None] | None = None,
+    ) -> None:
         super().__init__(handle=name)
-        self.body = body
-        self.fake = fake
+        self.body, self.fake, self.training, self.backward = body, fake, training, backward
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if needs_op(arguments[0], (*arguments, *options.values())):
+        if self.backward is not None or needs_op(arguments[0], (*arguments, *options.values())):
             import numoe.arrays.torch_op as torch_op
 
             return torch_op.call(self, arguments, options)
         return self.body(*arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Job, (self.body, self.fake)  # A copy must outlive the original.
+        return constructed, (Job, (self.body, self.fake), {"training": self.training})  # It must outlive the original.
 
 
 def entry_point(
-    leading: str, fake: Fake | None = None
+    leading: str, fake: Fake | None = None, training: Callable[..., Any] | None = None
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Makes a public function a `Job`. Its results are of the kind of its parameter `leading`, which comes first or
-    right after `self`. `fake` gets that argument first.
+    right after `self`. `fake` and `training` get that argument first.
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -55,7 +66,9 @@ def entry_point(
         def swapped(first: Any, owner: Any, /, *arguments: Any, **options: Any) -> Result:
             return function(owner, first, *arguments, **options)
 
-        job = Job(swapped if position else function, fake, f"{function.__module__}.{function.__qualname__}")
+        job = Job(
+            swapped if position else function, fake, f"{function.__module__}.{function.__qualname__}", training=training
+        )
 
         @wraps(function)
         def enter(*arguments: Any, **options: Any) -> Result:
@@ -93,4 +106,4 @@ def derived_from(result: Any, source: Any) -> Any:
     return _DERIVED(result, source) if needs_op(source, (source,)) else result
 
 
-_DERIVED = Job(lambda result, source: result.clone(), name="derived")
+_DERIVED = Job(lambda result, source: result.clone(), name="a routing function's use in this call")

@@ -15,6 +15,8 @@ from numoe.arrays.tensor import Tensor
 class Source:
     """An array that is read again after the call that brought it. `tensor` is where it was last seen."""
 
+    catch_up: Probe | None = None  # Of an array that numoe may compute anew: does so if it is due, and counts that.
+
     def __init__(self, name: str, array: Any) -> None:
         self.name, self.array, self.announced_writes = name, array, 0
         self.aliases: WeakValueDictionary[int, Any] | None = None  # The views of it that numoe has handed out.
@@ -23,6 +25,8 @@ class Source:
 
     def locate(self) -> Tensor:
         """Where it is now. Torch may have moved its memory, or given it other memory."""
+        if self.catch_up is not None:
+            self.catch_up()
         place, tensor = locate(self.name, self.array)
         before = self.tensor
         if (place.device, tensor.shape, tensor.dtype) != (self.place.device, before.shape, before.dtype):
@@ -56,7 +60,7 @@ class Source:
         return self.place.counts_writes(self.array)
 
     def probes(self, writes: bool) -> list[Probe]:
-        probes = self.place.address_probes(self.array)
+        probes = [*filter(None, [self.catch_up]), *self.place.address_probes(self.array)]
         if writes:
             probes += self.place.write_probes(self.array, list((self.aliases or {}).values()))
             probes.append(partial(getattr, self, "announced_writes"))

@@ -23,7 +23,7 @@ class StoredArray:
 
     def __init__(self, source: Source, views: tuple[View, ...] = (), dtype: np.dtype | None = None) -> None:
         self.source, self.place, self._views, self._dtype = source, source.place, views, dtype
-        last_seen = self._view_of(source.tensor)
+        last_seen = self.view_of(source.tensor)
         self.shape, self.dtype = last_seen.shape, last_seen.dtype if dtype is None else dtype
         self.is_converted = self.dtype != last_seen.dtype
 
@@ -34,11 +34,20 @@ class StoredArray:
         return self if dtype == self.dtype else StoredArray(self.source, self._views, dtype)
 
     def over(self, replacements: Replacements) -> "StoredArray":
-        return StoredArray(replacements.get(self.source, self.source), self._views, self._dtype)
+        return self.of_source(replacements.get(self.source, self.source))
 
     def locate(self) -> Tensor:
         """In its own memory and dtype."""
-        return self._view_of(self.source.locate())
+        return self.view_of(self.source.locate())
+
+    def view_of(self, tensor: Tensor) -> Tensor:
+        """The same part of another tensor of the source's shape."""
+        for view in self._views:
+            tensor = view(tensor)
+        return tensor
+
+    def of_source(self, source: Source) -> "StoredArray":
+        return StoredArray(source, self._views, self._dtype)
 
     def array(self) -> Any:
         """For the user: their own array, or a view of it."""
@@ -64,11 +73,6 @@ class StoredArray:
     def _copies(self) -> Copies:
         return Copies([self.source])
 
-    def _view_of(self, tensor: Tensor) -> Tensor:
-        for view in self._views:
-            tensor = view(tensor)
-        return tensor
-
 
 def store(name: str, array: Any) -> StoredArray:
     return array if isinstance(array, StoredArray) else StoredArray(Source(name, array))
@@ -89,6 +93,15 @@ def locate(name: str, array: StoredArray) -> Located:
     return array.place, array.locate()
 
 
+class Training:
+    """Whether a backward pass has reached a matrix's master. From then on it changes too often to be worth packing."""
+
+    has_begun = False
+
+    def begin(self) -> None:
+        self.has_begun = True
+
+
 class StoredMatrix:
     """A [rows, columns] or [E, rows, columns] tensor in a format. It is all that the engine knows of weights."""
 
@@ -99,7 +112,11 @@ class StoredMatrix:
         format: Format,
         global_scale: StoredArray | None = None,
         zero_points: StoredArray | None = None,
+        master: StoredArray | None = None,
+        training: Training | None = None,
     ) -> None:
+        self.master = master  # The floats that it was quantised from, if they are to get its gradient.
+        self.training = training
         self.data, self.scales, self.global_scale, self.zero_points = data, scales, global_scale, zero_points
         self.format, self.place, self.shape = format, data.place, format.tensor_shape(data.shape)
         self.arrays = [array for array in (data, scales, global_scale, zero_points) if array is not None]
@@ -108,8 +125,13 @@ class StoredMatrix:
 
     def map(self, change: Callable[[StoredArray], StoredArray]) -> "StoredMatrix":
         parts = self.scales, self.global_scale, self.zero_points
-        scales, *others = (None if array is None else change(array) for array in parts)
-        return StoredMatrix(change(self.data), scales, self.format, *others)
+        scales, global_scale, zero_points = (None if array is None else change(array) for array in parts)
+        master = self.master and change(self.master)
+        return StoredMatrix(change(self.data), scales, self.format, global_scale, zero_points, master, self.training)
+
+    @property
+    def is_in_training(self) -> bool:
+        return self.training is not None and self.training.has_begun
 
     def read(self, memory: Place) -> Encoded:
         """In the plain layout on `memory`'s device. Any copy is new, and is not kept."""

@@ -1,29 +1,23 @@
-"""The torch op that runs any `Job`. Its inputs are every tensor that the results depend on, the weights included.
+"""The torch ops that run any `Job` and its backward pass. Their inputs are every tensor that the results depend on."""
 
-An op takes only tensors and plain values, so the rest of a call travels as text: a nest of tagged tuples.
-"""
-
-import ast
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
-from itertools import count
+from contextlib import contextmanager
+from functools import partial
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode  # Torch has no public way to ask this.
 
-from numoe.arrays.composites import Composite, Referable, referred_to
+from numoe.arrays.composites import Composite, Constant
+from numoe.arrays.descriptions import assemble, assemble_fake, describe, is_plain, is_traced, objects_in, parse
+from numoe.arrays.destinations import Destinations
 from numoe.arrays.torch_tensors import is_wrapper
 
-Description = tuple[Any, ...]
-
 _Tensor, _requires_grad = torch.Tensor, attrgetter("requires_grad")
-_constants: dict[int, Any] = {}  # What text cannot hold. They stay for as long as a traced graph may ask for them.
-_traced_numbers: dict[Any, int] = {}
-_numbers = count()
+_ALIGNMENT = 16
 
 
 class _ThisThread(threading.local):
@@ -36,7 +30,7 @@ _this_thread = _ThisThread()
 
 def is_needed(arguments: Sequence[Any]) -> bool:
     # Torch has no public way to ask for a forward-mode pass, or for vmap and its kin.
-    if _is_traced() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if is_traced() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return not _this_thread.is_in_op
     with_gradients = torch.is_grad_enabled()
     for value in arguments:
@@ -48,25 +42,42 @@ def is_needed(arguments: Sequence[Any]) -> bool:
     return False
 
 
-def _is_traced() -> bool:
-    return is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+@contextmanager
+def _in_op() -> Iterator[None]:
+    was_in_op, _this_thread.is_in_op = _this_thread.is_in_op, True
+    try:
+        yield
+    finally:
+        _this_thread.is_in_op = was_in_op
 
 
 def call(job: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    has_fake = job.fake is not None
-    if torch.compiler.is_dynamo_compiling() and not (has_fake and all(map(_is_plain, (*arguments, *options.values())))):
+    has_fake, values = job.fake is not None, (*arguments, *options.values())
+    if torch.compiler.is_dynamo_compiling() and not (has_fake and all(map(is_plain, values))):
         return torch.compiler.disable(job)(*arguments, **options)
     out = options.pop("out", None)
-    tensors: list[torch.Tensor] = []
-    constants: list[int] = []
-    try:
-        description = _describe((job, arguments, options), tensors, constants)
-        outputs = _run(repr(description), tensors)
-        result = outputs[0] if has_fake else _this_thread.assemble(outputs)
-    finally:
-        for number in constants:
-            del _constants[number]
+    if job.training is not None and torch.is_grad_enabled() and _any_requires_grad(values):
+        result = job.training(*arguments, **options)
+    else:
+        result = through_op(job, arguments, options)
     return result if out is None else _copy_out(out, result)
+
+
+def through_op(job: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    tensors: list[torch.Tensor] = []
+    constants: list[Constant] = []
+    outputs = _run(repr(describe((job, arguments, options), tensors, constants)), tensors)
+    if job.backward is not None:
+        return outputs
+    return outputs[0] if job.fake is not None else _this_thread.assemble(outputs)
+
+
+def _any_requires_grad(values: Sequence[Any]) -> bool:
+    for value in values:
+        for tensor in value.tensors if isinstance(value, Composite) else [value]:
+            if isinstance(tensor, _Tensor) and tensor.requires_grad:
+                return True
+    return False
 
 
 def _copy_out(out: Any, result: torch.Tensor) -> torch.Tensor:
@@ -83,100 +94,36 @@ def _copy_out(out: Any, result: torch.Tensor) -> torch.Tensor:
     return out.copy_(result)
 
 
-def _is_literal(value: Any) -> bool:
-    return value is None or type(value) in (bool, int, str)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether a compiled graph can hold its description."""
-    return isinstance(value, (_Tensor, Referable)) or _is_literal(value)
-
-
-def _describe(value: Any, tensors: list[torch.Tensor], constants: list[int]) -> Description:
-    """Adds its tensors to `tensors`, and to `constants` the numbers that are only good for this call."""
-    if isinstance(value, _Tensor):
-        tensors.append(value)
-        return ("tensor",)
-    if isinstance(value, Referable):
-        tensors.extend(value.tensors)
-        return "referable", value.handle, len(value.tensors)
-    if isinstance(value, Composite):
-        return "composite", _describe(value.taken_apart(), tensors, constants)
-    if _is_literal(value):
-        return "literal", value
-    if type(value) is tuple:
-        return "tuple", *[_describe(part, tensors, constants) for part in value]
-    if type(value) is dict:
-        return "dict", _describe(tuple(value.items()), tensors, constants)
-    return "constant", _number_of(value, constants)
-
-
-def _number_of(value: Any, temporary: list[int]) -> int:
-    number = next(_numbers)
-    if not _is_traced():
-        temporary.append(number)
-    else:
-        try:
-            number = _traced_numbers.setdefault((type(value), value), number)
-        except TypeError:
-            number = _traced_numbers.setdefault(id(value), number)
-    _constants[number] = value
-    return number
-
-
-def _assemble(description: Description, tensors: Iterator[torch.Tensor], fake: bool = False) -> Any:
-    match description:
-        case ("tensor",):
-            return next(tensors)
-        case ("referable", handle, length):
-            own = [next(tensors) for _ in range(length)]
-            return referred_to(handle) if fake else referred_to(handle).over(own)
-        case ("composite", parts):
-            make, arguments = _assemble(parts, tensors, fake)
-            return make(*arguments)
-        case ("tuple", *parts):
-            return tuple(_assemble(part, tensors, fake) for part in parts)
-        case ("dict", items):
-            return dict(_assemble(items, tensors, fake))
-        case ("constant", number):
-            return _constants[number]
-    return description[1]
-
-
-_parse = lru_cache(maxsize=1024)(ast.literal_eval)
-
-
 @torch.library.custom_op("numoe::run", mutates_args=())
 def _run(description: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    job, arguments, options = _assemble(_parse(description), iter(tensors))
-    _this_thread.is_in_op = True
-    try:
+    job, arguments, options = assemble(parse(description), iter(tensors))
+    with _in_op():
         result = job.body(*arguments, **options)
-    finally:
-        _this_thread.is_in_op = False
+    if job.backward is not None:
+        return list(result)
     if job.fake is not None:
         return [result]
     outputs: list[torch.Tensor] = []
-    temporary: list[int] = []
-    shape = _describe(result, outputs, temporary)
+    constants: list[Constant] = []
+    shape = describe(result, outputs, constants)
 
-    def assemble(outputs: list[torch.Tensor]) -> Any:
+    def with_structure(outputs: list[torch.Tensor]) -> Any:
         try:
-            return _assemble(shape, iter(outputs))
+            return assemble(shape, iter(outputs))
         finally:
-            while temporary:
-                del _constants[temporary.pop()]
+            constants.clear()
 
-    _this_thread.assemble = assemble
+    _this_thread.assemble = with_structure
     return outputs
 
 
 @_run.register_fake
 def _(description: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    job, arguments, options = _assemble(_parse(description), iter(tensors), fake=True)
+    job, arguments, options = assemble_fake(parse(description), tensors)
     if job.fake is None:
         raise NotImplementedError(f"{job.handle} needs tensors with values; trace it with real ones")
-    return [job.fake(*arguments, **options)]
+    result = job.fake(*arguments, **options)
+    return [result] if job.backward is None else list(result)
 
 
 @_run.register_vmap
@@ -188,38 +135,82 @@ def _(batch: Any, axes: Any, description: str, tensors: list[torch.Tensor]) -> t
     return [torch.stack(parts) for parts in zip(*results, strict=True)], [0] * len(results[0])
 
 
-def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    ctx.kinds = [(list(x.shape), x.dtype, x.device) if x.requires_grad else None for x in inputs[1]]
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    ctx.description, tensors = inputs
+    ctx.wanted = [tensor.requires_grad for tensor in tensors]
+    ctx.set_materialize_grads(False)  # Or torch would make zeros as large as what is kept.
+    ctx.job, *others = objects_in(parse(ctx.description))
+    if ctx.job.backward is None:
+        ctx.kinds = [(list(x.shape), x.dtype, x.device) if x.requires_grad else None for x in tensors]
+        ctx.job = ctx.job.handle
+        return
+    ctx.objects = others  # The description holds only their handles.
+    ctx.unsaved = [x if x.is_inference() else None for x in (*tensors, *output[1:])]  # Autograd refuses those.
+    ctx.save_for_backward(*[None if x.is_inference() else x for x in (*tensors, *output[1:])])
 
 
-def _refuse_backward(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[None, list[torch.Tensor | None]]:
-    gradient = next(each for each in gradients if each is not None)
-    return None, [kind and _no_gradient(gradient, *kind) for kind in ctx.kinds]
+def _differentiate(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[None, list[torch.Tensor | None]]:
+    gradient = next((each for each in gradients if each is not None), None)
+    if gradient is None:
+        return None, [None] * len(ctx.wanted)
+    if isinstance(ctx.job, str):
+        return None, [kind and _no_gradient(ctx.job, gradient, *kind) for kind in ctx.kinds]
+    saved = [each if each is not None else other for each, other in zip(ctx.saved_tensors, ctx.unsaved, strict=True)]
+    count = len(ctx.wanted)
+    results = iter(_backward(ctx.description, saved[:count], ctx.wanted, saved[count:], gradient))
+    return None, [next(results) if is_wanted else None for is_wanted in ctx.wanted]
 
 
 def _refuse_tangents(autograd_kernel: Any, keys: Any, description: str, tensors: list[torch.Tensor]) -> Any:
     """Torch would give the results a tangent of zero. As a kernel, this is in graphs and at each level of a jvp."""
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise RuntimeError("numoe computes no gradients, and this forward-mode pass goes through one of its calls")
+        raise RuntimeError("numoe has no forward-mode gradients, and this pass goes through one of its calls")
     return autograd_kernel.call_boxed(keys, description, tensors)
 
 
-_run.register_autograd(_refuse_backward, setup_context=_remember_inputs)
+_run.register_autograd(_differentiate, setup_context=_remember)
 _library = torch.library.Library("numoe", "IMPL")
 for _key in ("AutogradCPU", "AutogradCUDA"):
     _kernel = partial(_refuse_tangents, torch.library.get_kernel("numoe::run", _key))
     _library.impl("run", _kernel, _key, with_keyset=True)
 
 
+@torch.library.custom_op("numoe::backward", mutates_args=())
+def _backward(
+    description: str, tensors: list[torch.Tensor], wanted: list[bool], kept: list[torch.Tensor], gradient: torch.Tensor
+) -> list[torch.Tensor]:
+    tensors = [tensor.detach() for tensor in tensors]  # One that came twice is now two objects.
+    destinations = Destinations(tensors, wanted)
+    job, arguments, options = assemble(parse(description), iter(tensors), destinations.join)
+    gradient = gradient.clone(memory_format=torch.contiguous_format) if gradient.data_ptr() % _ALIGNMENT else gradient
+    with _in_op():
+        job.backward(gradient.contiguous(), kept, destinations, *arguments, **options)
+    return destinations.results()
+
+
+@_backward.register_fake
+def _(description: str, tensors: list[torch.Tensor], wanted: list[bool], *others: Any) -> list[torch.Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in compress(tensors, wanted)]
+
+
+def _refuse_second_derivative(ctx: Any, gradients: Any) -> None:
+    raise RuntimeError("numoe has no second derivatives, and this backward pass goes through one of its gradients")
+
+
+_backward.register_autograd(_refuse_second_derivative)
+
+
 # An op of its own, because torch.compile traces the backward pass even if nobody runs it.
 @torch.library.custom_op("numoe::no_gradient", mutates_args=())
-def _no_gradient(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _no_gradient(
+    name: str, gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     raise RuntimeError(
-        "numoe computes no gradients, and this backward pass goes through one of its calls; "
-        "train with another implementation of the experts, or detach their output"
+        f"{name} has no gradient, and this backward pass goes through it. A layer, `fused_experts` and `route` have "
+        "one, outside vmap and for tokens that are not yet quantised; or detach this result"
     )
 
 
 @_no_gradient.register_fake
-def _(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _(name: str, gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return gradient.new_empty(shape, dtype=dtype, device=device)

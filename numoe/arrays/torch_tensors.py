@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from functools import cache, lru_cache, partial
 from operator import getitem, methodcaller
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import ml_dtypes
 import numpy as np
@@ -31,6 +31,7 @@ _new_tuple = tuple.__new__  # A NamedTuple's own constructor is a Python functio
 # What Inductor's code allocates with: the same caching allocator, without the dispatcher and the argument parser.
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _steps_taken: WeakKeyDictionary[torch.UntypedStorage, list[int]] = WeakKeyDictionary()
+_trainable: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 def locate(name: str, array: torch.Tensor) -> Located:
@@ -132,6 +133,8 @@ class _Torch(Place):
 def optimizer_steps(array: torch.Tensor) -> list[int]:
     """Its one entry counts the steps that optimisers take on the array's memory from now on."""
     _count_optimizer_steps()
+    if array.requires_grad:
+        _trainable.add(array.untyped_storage())
     return _steps_taken.setdefault(array.untyped_storage(), [0])
 
 
@@ -142,11 +145,16 @@ def _count_optimizer_steps() -> None:
     def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():  # A compiled step does raise them.
             return
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-                if local.layout is _STRIDED and (steps := _steps_taken.get(local.untyped_storage())):
-                    steps[0] += 1
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        shards = [parameter.to_local() for parameter in parameters if hasattr(parameter, "to_local")]
+        local = [*shards, *(parameter for parameter in parameters if not hasattr(parameter, "to_local"))]
+        # FSDP gathers shards into other memory, and hides that write. Nothing says which memory belongs to which.
+        for storage in [
+            *(each.untyped_storage() for each in local if each.layout is _STRIDED),
+            *(shards and _trainable),
+        ]:
+            if steps := _steps_taken.get(storage):
+                steps[0] += 1
 
     register_optimizer_step_post_hook(count)
 

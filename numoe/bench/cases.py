@@ -47,6 +47,7 @@ SHAPES = {
         Shape("qwen3", experts=128, global_experts=128, top_k=8, hidden=2048, width=768),  # Qwen3-30B-A3B.
         Shape("qwen3.5", experts=256, global_experts=256, top_k=8, hidden=2048, width=512),  # Qwen3.5-35B-A3B.
         Shape("granite", experts=32, global_experts=32, top_k=8, hidden=1024, width=512),  # Granite 3.1 1B-A400M.
+        Shape("olmoe", experts=64, global_experts=64, top_k=8, hidden=2048, width=1024),  # OLMoE-1B-7B.
         Shape("mixtral", experts=8, global_experts=8, top_k=2, hidden=4096, width=14336),  # Mixtral 8x7B.
         Shape("gpt-oss", experts=32, global_experts=32, top_k=4, hidden=2880, width=2880),  # gpt-oss-20b's sizes.
         Shape("gpt-oss-3072", experts=32, global_experts=32, top_k=4, hidden=3072, width=3072),  # As others pad them.
@@ -55,6 +56,7 @@ SHAPES = {
 }
 STANDARD_SHAPES = ("deepseek", "qwen3")
 STANDARD_TOKENS = (1, 16, 128, 1024, 4096, 16384)
+TRAINING_CASES = (("qwen3", 16384), ("qwen3", 4096), ("granite", 16384), ("olmoe", 16384), ("mixtral", 8192))
 
 
 @dataclass(frozen=True)

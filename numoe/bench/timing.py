@@ -52,7 +52,7 @@ def benchmark(
     home, tokens = layer.check_tokens(x)
     if not tokens.shape[0]:
         raise ValueError("x has no tokens, so there is nothing to time")
-    chosen = layer.plan(backend, arch, recipe, home.device).backend
+    chosen = layer.planner.plan(backend, arch, recipe, home.device).backend
     forward = partial(layer, backend=chosen.name, arch=chosen.arch, recipe=recipe, tactic=tactic)
     if chosen.device is None:
         times = _wall_times_us(partial(forward, x))

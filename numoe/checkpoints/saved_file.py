@@ -1,6 +1,7 @@
-"""The file of a saved layer: safetensors with a version, settings as JSON, and checksums. See docs/reference/api.md."""
+"""The file of a saved layer or trace: safetensors with a version, settings as JSON, and checksums."""
 
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,20 +15,22 @@ from numoe.checkpoints.files import Header, dtype_name, header_bytes, read_heade
 from numoe.checkpoints.sources import CheckpointSource
 from numoe.outputs import FileKind
 
-KIND, VERSION = "numoe layer", 1
+VERSION = 1
 _CHECKSUMS = "checksums"  # A tensor with a CRC-32 for each index of each other tensor's first axis.
 _CRC_BYTES = 4
-_SAVED_LAYER = FileKind("a layer that numoe saved", lambda path: _is_ours(read_header(_OneFile(path), path.name)))
 
 
-def write(path: str | os.PathLike[str], settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    _SAVED_LAYER.write(path, _pieces(settings, arrays))
+def write(
+    path: str | os.PathLike[str], settings: dict[str, Any], arrays: Mapping[str, np.ndarray], kind: str = "layer"
+) -> None:
+    same = FileKind(f"a {kind} that numoe saved", lambda path: _holds(read_header(_OneFile(path), path.name), kind))
+    same.write(path, _pieces(settings, arrays, kind))
 
 
-def _pieces(settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Iterator[bytes]:
+def _pieces(settings: dict[str, Any], arrays: Mapping[str, np.ndarray], kind: str) -> Iterator[bytes]:
     arrays = widest_first(arrays)
     sums = np.empty((sum(map(len, arrays.values())), _CRC_BYTES), np.uint8)
-    yield _header(json.dumps(settings, allow_nan=False), arrays | {_CHECKSUMS: sums})
+    yield _header(json.dumps(settings, allow_nan=False), arrays | {_CHECKSUMS: sums}, kind)
     starts = _first_checksums({name: array.shape for name, array in arrays.items()})
     for name, array in arrays.items():
         for index in range(len(array)):
@@ -37,26 +40,33 @@ def _pieces(settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Itera
     yield sums.tobytes()
 
 
-def _header(settings: str, arrays: Mapping[str, np.ndarray]) -> bytes:
+def _header(settings: str, arrays: Mapping[str, np.ndarray], kind: str) -> bytes:
     types = {name: (dtype_name(array.dtype), array.shape) for name, array in arrays.items()}
-    metadata = {"kind": KIND, "version": str(VERSION), "layer": settings, "checksum": _header_checksum(settings, types)}
+    metadata = {
+        "kind": f"numoe {kind}",
+        "version": str(VERSION),
+        kind: settings,
+        "checksum": _header_checksum(settings, types),
+    }
     return header_bytes(metadata, arrays)
 
 
 class SavedFile:
     """Opening reads and checks only the header. Each part of a tensor is checked when it is read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kind: str = "layer") -> None:
         self.path, self._source = path, _OneFile(path)
         header = read_header(self._source, path.name)
-        if not _is_ours(header):
+        if kind != "layer" and not _holds(header, kind):
+            raise ValueError(f"{path} is a safetensors file, but no {kind} that numoe saved")
+        if not _holds(header, kind):
             raise ValueError(
                 f"{path} is a safetensors file that numoe.save did not write; "
                 "for a checkpoint, give the folder that holds config.json and the safetensors"
             )
         self._check_version(str(header.metadata.get("version")))
         header.check_size(self._source, path.name)
-        settings, tensors = header.metadata.get("layer"), header.tensors
+        settings, tensors = header.metadata.get(kind), header.tensors
         types = {name: (stored.dtype, stored.shape) for name, stored in tensors.items()}
         if header.metadata.get("checksum") != _header_checksum(settings, types):
             raise self.damaged("its header does not match its checksum")
@@ -71,7 +81,9 @@ class SavedFile:
             return None
         indices = range(stored.shape[0]) if indices is None else indices
         array = stored.part(indices.start)._replace(shape=(len(indices), *stored.shape[1:])).read(self._source)
-        for index, part in zip(indices, array.reshape(len(array), -1).view(np.uint8), strict=True):
+        for index, part in zip(
+            indices, array.reshape(len(array), math.prod(array.shape[1:])).view(np.uint8), strict=True
+        ):
             if _checksum(part) != self._sums[self._starts[name] + index].tolist():
                 raise self.damaged(f"{name}[{index}] does not match its checksum")
         return array
@@ -98,8 +110,8 @@ class _OneFile(CheckpointSource):
         return ValueError(f"{self.name} is cut off or is no safetensors file ({cause})")
 
 
-def _is_ours(header: Header) -> bool:
-    return isinstance(header.metadata, dict) and header.metadata.get("kind") == KIND
+def _holds(header: Header, kind: str) -> bool:
+    return isinstance(header.metadata, dict) and header.metadata.get("kind") == f"numoe {kind}"
 
 
 def _first_checksums(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

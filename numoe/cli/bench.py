@@ -2,9 +2,12 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
 
 from numoe.bench import cases, peers, report
-from numoe.bench.results import RESULTS, Row, Run, save_results
+from numoe.bench.results import JSON_VERSION, RESULTS, Row, Run, save_results
 from numoe.bench.timing import require_torch_gpu
 from numoe.cli.options import path_option, refuse_other_options
 from numoe.cli.preconditions import check_output
@@ -16,12 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--shape", nargs="+", action="extend", choices=cases.SHAPES, help="default: deepseek qwen3")
     add("--tokens", nargs="+", action="extend", type=int, metavar="T", help="default: six, 1 to 16384")
-    add("--format", choices=cases.FORMATS, default="fp8_block", help="default: %(default)s")
+    add("--format", choices=cases.FORMATS, help="default: fp8_block, or bf16 with --backward")
     add("--activations", choices=cases.ACTIVATIONS, help="for weights that are decoded; default: the format's own")
     add("--routing", choices=cases.ROUTINGS, default="uniform", help="how ids are drawn; default: %(default)s")
     add("--whole-layer", action="store_true", help="start from 16-bit tokens, and include the router")
+    add("--backward", action="store_true", help="time a training step of the experts, in five cases by default")
     add("--tactic", help="force this tactic")
-    add("--peers", nargs="+", action="extend", choices=(*peers.NAMES, "none"), help="default: all that load")
+    add(
+        "--peers", nargs="+", action="extend", choices=(*peers.NAMES, "sonicmoe", "none"), help="default: all that load"
+    )
     add(
         "--vllm", type=path_option, metavar="PATH", help="vLLM's fused_moe.py, which is run; default: the installed one"
     )
@@ -32,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Returns 1 if numoe failed in any case."""
+    if arguments.backward:
+        return _run_training(arguments)
+    if arguments.flashinfer_bench:
+        refuse_other_options(arguments, add_arguments, "flashinfer_bench", takes=("tokens", "json"))
+    arguments.format = arguments.format or "fp8_block"
     chosen = cases.make_cases(
         arguments.shape or cases.STANDARD_SHAPES,
         arguments.tokens or cases.STANDARD_TOKENS,
@@ -51,8 +62,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_options(arguments: argparse.Namespace) -> None:
     """What would otherwise fail only after minutes of measuring."""
-    if arguments.flashinfer_bench:
-        refuse_other_options(arguments, add_arguments, "flashinfer_bench", takes=("tokens", "json"))
     if "vllm" not in _chosen_peers(arguments) and arguments.vllm:
         raise ValueError("--vllm is given, but vllm is not among the peers of this run")
     if arguments.tactic is not None:
@@ -115,6 +124,53 @@ def _save(result: Run, arguments: argparse.Namespace) -> None:
         from numoe.bench.plot import draw
 
         draw(result, arguments.plot)
+
+
+def _run_training(arguments: argparse.Namespace) -> int:
+    takes = "shape", "tokens", "format", "activations", "routing", "tactic", "peers", "json"
+    refuse_other_options(arguments, add_arguments, "backward", takes=takes)
+    chosen, names = _training_cases(arguments), _training_peers(arguments.peers)
+    if arguments.tactic is not None:
+        check_tactic(arguments.tactic)
+    check_output("--json", arguments.json, RESULTS)
+    require_torch_gpu()
+    import torch
+
+    from numoe.bench import training
+
+    gpu, rows = torch.cuda.get_device_name(), []
+    print(f"{gpu}: a training step, numoe in {chosen[0].format} and its peers in bf16\n{training.HEADING}")
+    try:
+        for case in chosen:
+            for timing in training.measure(case, names, arguments.tactic):
+                rows.append(timing)
+                print(training.table_row(timing), flush=True)
+    finally:  # After Ctrl-C too.
+        if rows and arguments.json:
+            save_results(arguments.json, {"version": JSON_VERSION, "gpu": gpu, "rows": list(map(asdict, rows))})
+    return int(any(row.failure for row in rows if row.name == "numoe"))
+
+
+def _training_cases(arguments: argparse.Namespace) -> list[cases.BenchCase]:
+    format, usual = arguments.format or "bf16", dict(reversed(cases.TRAINING_CASES))
+    if format in cases.GGUF_MIXES:
+        raise ValueError(f"--format is {format}, which is quantised on the host; --backward takes the other formats")
+    sizes: Sequence[tuple[str, int]] = cases.TRAINING_CASES
+    if arguments.shape or arguments.tokens:
+        shapes = dict.fromkeys(arguments.shape or dict(cases.TRAINING_CASES))
+        sizes = [(name, count) for name in shapes for count in arguments.tokens or [usual.get(name, usual["qwen3"])]]
+    if other := [name for name, _ in sizes if cases.SHAPES[name].activation != "silu"]:
+        raise ValueError(f"--shape has {other[0]}; --backward takes only shapes with SwiGLU, which its peers have")
+    options = {"format": format, "routing": arguments.routing, "activations": arguments.activations}
+    return [cases.BenchCase(cases.SHAPES[name], count, **options) for name, count in sizes]
+
+
+def _training_peers(given: list[str] | None) -> list[str]:
+    if given is None:
+        return [name for name in peers.IN_TRAINING if find_spec(name)]
+    if set(given) != {"none"} and not set(given) <= set(peers.IN_TRAINING):
+        raise ValueError(f"--peers has {', '.join(given)}; --backward takes {' and '.join(peers.IN_TRAINING)}, or none")
+    return [name for name in peers.IN_TRAINING if name in given]
 
 
 def _run_flashinfer_bench(arguments: argparse.Namespace) -> int:

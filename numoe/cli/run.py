@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(layer: MoELayer, x: np.ndarray, backend_name: str, arch: str | None) -> dict[str, Any]:
-    plan = layer.plan(backend_name, arch, None, None)
+    plan = layer.planner.plan(backend_name, arch, None, None)
     backend, recipes = plan.backend, plan.recipes
     layer.warmup(len(x), backend=backend.name, arch=backend.arch)
     start = time.perf_counter()

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--backend", choices=("cuda", "interpret"), default="cuda", help="default: the first GPU")
     parser.add_argument("--arch", choices=ARCHITECTURES, help="whose kernels to interpret (default: sm_90)")
-    parser.add_argument("--time-limit", type=float, default=900, metavar="SECONDS", help="in all (default: 900)")
+    parser.add_argument("--time-limit", type=float, default=3600, metavar="SECONDS", help="in all (default: 3600)")
     parser.add_argument(
         "--save", type=path_option, metavar="FILE.npz", help="write the results, to send with a bug report"
     )
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check_options(arguments)
     arch = choose_backend(arguments.backend, arguments.arch, None).arch
-    available = (*FORMATS.get(arch, ()), GGUF)
+    available = (*FORMATS[arch], GGUF)
     formats = arguments.format or available
     for format in formats:
         one_of(f"on {arch}, --format", format, available)

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from emulate.architectures import ARCHITECTURES_WITH_RECIPES, DEFAULT_ARCH
+from emulate.architectures import ARCHITECTURES, DEFAULT_ARCH
 from emulate.checks import integer
 from numoe.bench.cases import Shape
 from numoe.cli.shapes import add_shape_arguments, describe, problem_of, shape_of
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_arguments(parser)
     add = parser.add_argument
     add("--tokens", type=int, default=1024, metavar="T", help="default: %(default)s")
-    add("--arch", choices=ARCHITECTURES_WITH_RECIPES, default=DEFAULT_ARCH, help="default: %(default)s")
+    add("--arch", choices=ARCHITECTURES, default=DEFAULT_ARCH, help="default: %(default)s")
     add("--multiprocessors", type=int, metavar="N", help="default: those of the architecture's card in the heading")
     meaning = "other tiles, as tokens x weight rows x elements of K in a stage"
     add("--tile", nargs="+", action="extend", metavar="MxNxK", help=f"{meaning}; default: {' '.join(_TILES)}")
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         "tokens": arguments.tokens,
         "format": kernels.name,
         "activations": str(kernels.recipe.activations),
-        "choice": model.fastest(hardware, problem, *kernels.tactics.values()).name,
+        "choice": model.fastest(hardware, problem, *(t for t in kernels.tactics.values() if t.by_default)).name,
         "tactics": [
             {"threads": tactic.config.warps.threads, "resident": tactic.config.shape.blocks_per_sm}
             | {"registers": registers.get(name)}

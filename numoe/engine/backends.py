@@ -61,7 +61,10 @@ def _gpu_backend(arch: str | None, device: int | None) -> Backend:
 
 
 def _gpu_or_none(arch: str | None, device: int | None, refusal: Refusal) -> Backend | None:
-    """The GPU if it can do the job. If there is one that cannot, this warns once for each reason."""
+    """The GPU if it can do the job. If there is one that cannot, this warns once for each reason.
+
+    Arrays on a GPU leave it only for a job that no kernel can do, or for another architecture's bits.
+    """
     from ptx.runtime.cuda import gpus
 
     if device is None and not gpus():
@@ -69,6 +72,8 @@ def _gpu_or_none(arch: str | None, device: int | None, refusal: Refusal) -> Back
     try:
         backend = _gpu_backend(arch, device)
     except (RuntimeError, ValueError) as error:
+        if device is not None and gpus() and arch in (None, gpus()[device].arch):  # The fault is not in the job.
+            raise type(error)(f"{error}; or pass backend='emulate', to compute on the CPU") from error
         reason = str(error)
     else:
         if (refused := refusal(backend)) is None:

@@ -4,11 +4,8 @@ from collections.abc import Callable
 from functools import cache
 
 from emulate.architectures import ARCHITECTURES
-from numoe.engine.caller import warn_caller
 from numoe.engine.protocol import Backend
-from numoe.tactics.table import presets_with_kernels
 from ptx.device import Device
-from ptx.targets import target_named
 
 
 @cache
@@ -16,18 +13,7 @@ def cuda_backend(ordinal: int, arch: str) -> Backend:
     from ptx.runtime.cuda import gpus
     from ptx.runtime.cuda.device import CudaDevice
 
-    backend = _kernel_backend(arch)("cuda", CudaDevice(gpus()[ordinal]), ordinal)
-    if presets_with_kernels(arch) and not target_named(arch).ran_on_silicon:
-        _warn_of_no_silicon(arch)
-    return backend
-
-
-@cache
-def _warn_of_no_silicon(arch: str) -> None:
-    warn_caller(
-        f"numoe's kernels for {arch} have not run on silicon, only in its interpreter. "
-        "Run `numoe selftest` to check them on this GPU before you rely on their results"
-    )
+    return _kernel_backend(arch)("cuda", CudaDevice(gpus()[ordinal]), ordinal)
 
 
 @cache

@@ -1,6 +1,6 @@
 """The emulator as a backend: `emulate`'s NumPy functions on tensors in host memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -9,14 +9,15 @@ import numpy as np
 from emulate import routing as routers
 from emulate.activations import ResolvedActivation
 from emulate.formats import Format, quantizers
-from emulate.layer import pipeline, steps
-from emulate.layer.experts import Biases, ExpertArrays, SharedExpert
-from emulate.recipe import Recipe
+from emulate.layer import backward, pipeline, steps
+from emulate.layer.backward import ExpertGradients, LogitGradients
+from emulate.layer.experts import NOTHING_KEPT, Biases, ExpertArrays, Kept, SharedExpert
+from emulate.recipe import Recipe, Recipes
 from emulate.routing import Routing
 from numoe.arrays.host import HOST, host_array, host_tensor
 from numoe.arrays.tensor import BFLOAT16, FLOAT32, INT32, Encoded, Memory, Tensor
-from numoe.engine.layouts import AS_STORED, WeightLayout
-from numoe.engine.protocol import Backend, ExpertWeights, Plan, Shared
+from numoe.engine.layouts import AS_STORED, SERVING, Usage, WeightLayout
+from numoe.engine.protocol import Backend, ExpertWeights, Plan, SavedSlots, Shared
 
 
 def as_arrays(encoded: Encoded) -> quantizers.QuantizedArray:
@@ -60,6 +61,7 @@ class EmulatedBackend:
 
     name = "emulate"
     device: int | None = None
+    is_untried = False
 
     def __init__(self, arch: str) -> None:
         self.arch = arch
@@ -73,8 +75,11 @@ class EmulatedBackend:
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
         return _as_tensors(quantizers.quantize(host_array(x), format))
 
-    def layout(self, weights: Format, recipe: Recipe) -> WeightLayout:
+    def layout(self, weights: Format, recipe: Recipe, usage: Usage = SERVING) -> WeightLayout:
         return AS_STORED
+
+    def tactics_for(self, experts: ExpertWeights, recipes: Recipes) -> list[str]:
+        return []
 
     def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return host_tensor(routers.router_logits(host_array(x), host_array(weight), self.arch, _array(bias)))
@@ -82,6 +87,9 @@ class EmulatedBackend:
     def route(self, memory: Memory, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         ids, weights = routers.route(host_array(logits), routing, _array(bias))
         return host_tensor(ids), host_tensor(weights)
+
+    def weigh(self, memory: Memory, logits: Tensor, routing: Routing, ids: Tensor) -> Tensor:
+        return host_tensor(routers.weigh(host_array(logits), routing, host_array(ids)))
 
     def sort(self, memory: Memory, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
         offsets, sources, positions = steps.sort(host_array(ids), experts)
@@ -119,15 +127,16 @@ class EmulatedBackend:
         weights: Tensor,
         tactic: str | None,
         out: Tensor,
+        kept: Kept[Tensor] = NOTHING_KEPT,
     ) -> None:
         tokens = _tokens(x)
         gate, up, down, activation, biases = as_network(plan.weights)
         shared = as_shared_expert(plan.weights.shared, tokens, partial(routers.shared_weights, arch=self.arch))
         slots = host_array(ids), host_array(weights)
-        y = pipeline.fused_experts(
-            tokens, gate, up, down, *slots, plan.recipes, activation, out.dtype, biases=biases, shared=shared
+        options: dict[str, Any] = {"biases": biases, "shared": shared, "kept": Kept(*map(_array, kept))}
+        HOST.write(
+            out, pipeline.fused_experts(tokens, gate, up, down, *slots, plan.recipes, activation, out.dtype, **options)
         )
-        HOST.write(out, y)
 
     def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> None:
         router = plan.router
@@ -136,7 +145,32 @@ class EmulatedBackend:
         ids, weights = self.route(memory, logits, router.routing, router.selection_bias)
         self.fused_experts(memory, x, plan, ids, weights, tactic, out)
 
-    def warmup(self, plan: Plan, max_tokens: int) -> None:
+    def experts_backward(
+        self, memory: Memory, plan: Plan, of_shared: bool, saved: SavedSlots, out: ExpertGradients[Tensor]
+    ) -> None:
+        shared = plan.weights.shared
+        network = as_network(shared.experts if of_shared and shared else plan.weights)
+        dy, x, ids, weights, gate_and_up = map(host_array, saved[:5])
+        gradients = ExpertGradients(*map(_array, out))
+        backward.experts_backward(dy, x, network, ids, weights, gate_and_up, self.arch, gradients, _array(saved.addend))
+
+    def route_backward(
+        self, memory: Memory, by_weight: Tensor, logits: Tensor, routing: Routing, ids: Tensor
+    ) -> Tensor:
+        return host_tensor(routers.route_backward(host_array(by_weight), host_array(logits), routing, host_array(ids)))
+
+    def logits_backward(
+        self, memory: Memory, by_logit: Tensor, x: Tensor, weight: Tensor, out: LogitGradients[Tensor]
+    ) -> None:
+        gradients = LogitGradients(*map(_array, out))
+        backward.logits_backward(host_array(by_logit), host_array(x), host_array(weight), self.arch, gradients)
+
+    @np.errstate(all="ignore")
+    def add(self, memory: Memory, terms: Sequence[Tensor], out: Tensor, start: float = -0.0) -> None:
+        total = sum((host_array(term).astype(FLOAT32) for term in terms), np.full(out.shape, start, FLOAT32))
+        HOST.write(out, total.astype(out.dtype))
+
+    def warmup(self, plan: Plan, max_tokens: int, backward_plan: Plan | None = None) -> None:
         """One token has Numba compile the emulator's loops."""
         shape = (1, plan.weights.gate.shape[2])
         x, out = host_tensor(np.ones(shape, BFLOAT16)), HOST.empty(shape, BFLOAT16)

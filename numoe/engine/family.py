@@ -1,19 +1,23 @@
 """What the forward pass asks of a family of GEMM kernels, such as those on tensor cores."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from emulate.formats import Format
 from emulate.recipe import Recipe, Recipes
-from numoe.arrays.tensor import Encoded, Tensor
+from numoe.arrays.tensor import INT32, Encoded, Tensor, half, narrow
 from numoe.engine.layouts import WeightLayout
+from numoe.engine.layouts.strips import packing_of
 from numoe.engine.protocol import ExpertWeights
-from numoe.ops.arguments import NO_INDICES
+from numoe.ops.add import add
+from numoe.ops.arguments import NO_INDICES, indices_of, sorted_groups
 from numoe.ops.gemm import Projection
-from numoe.ops.program import Program
+from numoe.ops.program import Program, pointer
 from numoe.ops.scatter import scatter
 from numoe.ops.slots import SharedOutput
+from numoe.ops.sort import COUNTERS, sort
 from ptx.device import Device
 from ptx.gemm.arguments import Groups, Indices
 
@@ -28,6 +32,25 @@ class SlotRows(NamedTuple):
     sources: Tensor | None = None  # Each sorted row's token.
     counters: Iterator[Any] = iter(())  # Pointers to zeros, each good for one launch.
 
+    def counted_groups(self) -> Groups:
+        return self.groups._replace(counter=next(self.counters, 0))
+
+
+def sorted_rows(program: Program, ids: Tensor, experts: int, with_counters: bool) -> tuple[SlotRows, Tensor]:
+    """The rows, and each slot's place among them."""
+    slots = math.prod(ids.shape)
+    offsets, sources, positions = (program.empty(shape, INT32) for shape in ((experts + 1,), (slots,), ids.shape))
+    zeros = program.empty((COUNTERS,), INT32) if with_counters else None
+    sort(program, ids, offsets, sources, positions, zeros)
+    counters = [pointer(narrow(zeros, 0, index, 1)) for index in range(COUNTERS)] if zeros else []
+    return SlotRows(sorted_groups(offsets, slots), indices_of(positions, slots), sources, iter(counters)), positions
+
+
+def projections_of(experts: ExpertWeights) -> list[Projection]:
+    matrices = experts.gate, experts.up, experts.down
+    biases = experts.gate_bias, experts.up_bias, experts.down_bias
+    return list(map(Projection, matrices, biases, map(packing_of, experts.layouts)))
+
 
 class KernelFamily(ABC):
     """An instance adds the launches of one set of experts to a program, with the tactics that it has chosen."""
@@ -35,15 +58,21 @@ class KernelFamily(ABC):
     takes_counters: ClassVar[bool]  # Whether its blocks take tiles from counters, which the sort clears.
 
     def __init__(
-        self, program: Program, experts: ExpertWeights, recipes: Recipes, tokens: int, top_k: int, tactic: str | None
+        self,
+        program: Program,
+        experts: ExpertWeights,
+        recipes: Recipes,
+        slots: tuple[int, ...],
+        tactic: str | None,
+        kept: Tensor | None = None,
     ) -> None:
+        """`slots` is (T, k). `kept` is to get each sorted row's products with gate and up."""
         self.program = program
         self.experts = experts
         self.recipes = recipes
-        self.gate = Projection(experts.gate, experts.gate_bias)
-        self.up = Projection(experts.up, experts.up_bias)
-        self.down = Projection(experts.down, experts.down_bias)
-        self.sorts = self.choose_tactics(tokens, top_k, tactic)
+        self.kept = kept
+        self.gate, self.up, self.down = projections_of(experts)
+        self.sorts = self.choose_tactics(slots[0], slots[1], tactic) or kept is not None
 
     @staticmethod
     @abstractmethod
@@ -52,8 +81,8 @@ class KernelFamily(ABC):
 
     @staticmethod
     @abstractmethod
-    def tactic_names(arch: str, experts: ExpertWeights, recipes: Recipes) -> list[str]:
-        """Those that can run these experts, a shared one aside."""
+    def tactic_names(device: Device, experts: ExpertWeights, recipes: Recipes) -> list[str]:
+        """Those that may be chosen for these experts, a shared one aside."""
 
     @staticmethod
     @abstractmethod
@@ -84,6 +113,12 @@ class KernelFamily(ABC):
     @abstractmethod
     def outputs(self, hidden: Encoded, rows: SlotRows) -> Tensor:
         """Each row's product with down."""
+
+    def keep(self, gate: Tensor, up: Tensor) -> None:
+        """Copies products that were not written where they are kept."""
+        if self.kept is not None:
+            for index, product in enumerate((gate, up)):
+                add(self.program, [product], half(self.kept, index))
 
     def weighted_sum(self, hidden: Encoded, rows: SlotRows, weights: Tensor, shared: SharedOutput, out: Tensor) -> None:
         """Of each token's outputs."""

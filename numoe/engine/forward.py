@@ -1,27 +1,24 @@
 """The launches of a forward pass. The GEMMs' arithmetic decides which family of kernels multiplies."""
 
-import math
 from dataclasses import replace
+from itertools import product
 
 from emulate.formats import Format
+from emulate.layer.experts import NOTHING_KEPT, Kept
 from emulate.recipe import Recipe, Recipes, gemm_arithmetic
-from emulate.routing import Routing
-from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor, narrow
-from numoe.engine.family import Inputs, KernelFamily, SlotRows
+from numoe.arrays.tensor import FLOAT32, INT32, Encoded, Tensor
+from numoe.engine.family import Inputs, KernelFamily, SlotRows, sorted_rows
 from numoe.engine.fma import FmaKernels
-from numoe.engine.protocol import ExpertWeights, Plan, Router, Shared
+from numoe.engine.protocol import SHARED_GATE, ExpertWeights, Plan, Router, Shared, empty_kept
 from numoe.engine.tensor_cores import TensorCoreKernels
-from numoe.ops.arguments import check_rows, indices_of, slot_groups, sorted_groups, whole_groups
+from numoe.ops.arguments import check_rows, indices_of, slot_groups, whole_groups
 from numoe.ops.buffers import empty_encoded
 from numoe.ops.gemm import logit_segments
-from numoe.ops.program import Program, pointer
+from numoe.ops.program import Program
 from numoe.ops.route import add_segments, route
 from numoe.ops.router_fma import logits_by_fma
 from numoe.ops.slots import NO_SHARED_OUTPUT, SharedOutput
-from numoe.ops.sort import COUNTERS, sort
 from numoe.tactics.table import sums_by_fma
-
-_SHARED_GATE = Routing(top_k=1, scoring="sigmoid", renormalize=False)  # Of one expert: its logit's sigmoid.
 
 
 def family_for(weights: Format, recipe: Recipe) -> type[KernelFamily]:
@@ -55,6 +52,7 @@ def run_experts(
     recipes: Recipes,
     tactic: str | None,
     out: Tensor,
+    kept: Kept[Tensor] = NOTHING_KEPT,
 ) -> None:
     family = family_for(experts.gate.format, recipes.gate)
     formats = [recipe.activations for each in (recipes, recipes.shared or recipes) for recipe in (each.gate, each.up)]
@@ -62,9 +60,9 @@ def run_experts(
     shared = NO_SHARED_OUTPUT
     if experts.shared is not None:
         assert isinstance(x, Tensor) and recipes.shared is not None
-        shared = _run_shared(program, x, inputs, experts.shared, recipes.shared, tactic)
+        shared = _run_shared(program, x, inputs, experts.shared, recipes.shared, tactic, kept.shared)
 
-    kernels = family(program, experts, recipes, ids.shape[0], ids.shape[1], tactic)
+    kernels = family(program, experts, recipes, ids.shape, tactic, kept.routed)
     rows = _rows_for(kernels, ids)
     kernels.weighted_sum(kernels.hidden(inputs, rows), rows, weights, shared, out)
 
@@ -74,20 +72,21 @@ def _rows_for(kernels: KernelFamily, ids: Tensor) -> SlotRows:
     experts = kernels.experts.gate.shape[0]
     if not kernels.sorts:
         return SlotRows(slot_groups(ids, experts), indices_of(ids, experts))
-    slots = math.prod(ids.shape)
-    offsets, sources, positions = (program.empty(shape, INT32) for shape in ((experts + 1,), (slots,), ids.shape))
-    zeros = program.empty((COUNTERS,), INT32) if kernels.takes_counters else None
-    sort(program, ids, offsets, sources, positions, zeros)
-    counters = [pointer(narrow(zeros, 0, index, 1)) for index in range(COUNTERS)] if zeros else []
-    return SlotRows(sorted_groups(offsets, slots), indices_of(positions, slots), sources, iter(counters))
+    return sorted_rows(program, ids, experts, kernels.takes_counters)[0]
 
 
 def _run_shared(
-    program: Program, x: Tensor, inputs: Inputs, shared: Shared, recipes: Recipes, tactic: str | None
+    program: Program,
+    x: Tensor,
+    inputs: Inputs,
+    shared: Shared,
+    recipes: Recipes,
+    tactic: str | None,
+    kept: Tensor | None,
 ) -> SharedOutput:
     gating = _gate_shared(program, x, shared, recipes)
     family = family_for(shared.experts.gate.format, recipes.gate)
-    kernels = family(program, shared.experts, recipes, x.shape[0], 1, tactic)
+    kernels = family(program, shared.experts, recipes, (x.shape[0], 1), tactic, kept)
     rows = SlotRows(whole_groups(1, x.shape[0]))
     return gating._replace(rows=kernels.outputs(kernels.hidden(inputs, rows), rows))
 
@@ -98,10 +97,10 @@ def _gate_shared(program: Program, x: Tensor, shared: Shared, recipes: Recipes) 
         return NO_SHARED_OUTPUT
     if gemm_arithmetic(shared.experts.down.format, recipes.down).result_dtype == FLOAT32:
         return SharedOutput(logits=partial_logits(program, x, shared.gate))
-    return SharedOutput(weights=route_tokens(program, x, Router(shared.gate, _SHARED_GATE, None))[1])
+    return SharedOutput(weights=route_tokens(program, x, Router(shared.gate, SHARED_GATE, None))[1])
 
 
-def run_every_tactic(program: Program, x: Tensor, plan: Plan) -> None:
+def run_every_tactic(program: Program, x: Tensor, plan: Plan, keeps: bool) -> None:
     """Launches each kernel that a call with such tokens may take. The program is for loading them, not for running."""
     tokens = x.shape[0]
     slots = program.empty((tokens, 1), INT32), program.empty((tokens, 1), FLOAT32)
@@ -118,5 +117,8 @@ def run_every_tactic(program: Program, x: Tensor, plan: Plan) -> None:
     for experts, recipes in networks:
         family = family_for(experts.gate.format, recipes.gate)
         family.take_tokens(program, empty_encoded(program, x.shape, recipes.activations), recipes.activations)
-        for tactic in family.tactic_names(program.device.arch, experts, recipes):
-            run_experts(program, x, experts, *slots, recipes, tactic, x)
+        kept = [Kept(empty_kept(program, experts, tokens))] * keeps
+        for tactic, each in product(
+            [None, *family.tactic_names(program.device, experts, recipes)], [NOTHING_KEPT, *kept]
+        ):
+            run_experts(program, x, experts, *slots, recipes, tactic, x, each)

@@ -9,18 +9,23 @@ import numpy as np
 
 from emulate.activations import ResolvedActivation, Untraced
 from emulate.formats import Format, resolve_format
-from emulate.recipe import Recipe, gemm_arithmetic
+from emulate.layer.backward import ExpertGradients, LogitGradients
+from emulate.layer.experts import NOTHING_KEPT, Kept
+from emulate.recipe import Recipe, Recipes, gemm_arithmetic
 from emulate.routing import Routing
 from numoe.arrays.tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, Encoded, Memory, Tensor
-from numoe.engine import forward
-from numoe.engine.layouts import WeightLayout
-from numoe.engine.protocol import Plan
+from numoe.engine import backward, forward
+from numoe.engine.layouts import SERVING, Usage, WeightLayout
+from numoe.engine.layouts.strips import packing_of
+from numoe.engine.protocol import ExpertWeights, Plan, SavedSlots
 from numoe.ops.activate import activate
+from numoe.ops.add import add
 from numoe.ops.arguments import check_address, check_rows, indices_of, sorted_groups, whole_groups
 from numoe.ops.buffers import empty_encoded
 from numoe.ops.clear_ungrouped import clear_ungrouped
 from numoe.ops.gather import gather
 from numoe.ops.gemm import Projection
+from numoe.ops.given_ids import route_backward, weigh
 from numoe.ops.program import Prepared, Program
 from numoe.ops.quantize import QUANTIZED_PRESETS, quantize
 from numoe.ops.route import add_segments, route
@@ -28,10 +33,12 @@ from numoe.ops.scatter import scatter
 from numoe.ops.sort import sort
 from numoe.tactics import table
 from ptx.device import Device
+from ptx.targets import target_named
 
 _REMEMBERED_CALLS = 512  # Kinds of call for each plan, and for routing; a new kind costs about a millisecond.
 _FLOATS = Format("fp32")
 _TOKEN_DTYPES: tuple[np.dtype, ...] = BFLOAT16, FLOAT16, FLOAT32
+_Inputs = Sequence[Tensor | None]
 
 
 class KernelBackend:
@@ -42,22 +49,28 @@ class KernelBackend:
         self.arch = target.arch
         self.device = ordinal
         self.target = target
-        self._routes: dict[Hashable, Prepared] = {}
+        self.is_untried = ordinal is not None and not target_named(self.arch).ran_on_silicon
+        self._planless: dict[Hashable, Prepared] = {}
 
     def refusal(self, weights: Format, recipe: Recipe, activation: ResolvedActivation = "silu") -> str | None:
         if reason := table.refusal(self.arch, weights, recipe):
             return reason
         return activation.refusal if isinstance(activation, Untraced) else None
 
-    def layout(self, weights: Format, recipe: Recipe) -> WeightLayout:
-        return forward.family_for(weights, recipe).layout(self.target, weights, recipe)
+    def layout(self, weights: Format, recipe: Recipe, usage: Usage = SERVING) -> WeightLayout:
+        """Weights that the forward pass decodes to bf16 need no second copy for the backward pass."""
+        layout = forward.family_for(weights, recipe).layout(self.target, weights, recipe)
+        is_decoded = (packing := packing_of(layout)) is not None and packing.operand == "bf16"
+        goes_through_scratch = usage.changes_often if is_decoded else usage.backward
+        return backward.decodable_layout(self.arch, weights) if goes_through_scratch else layout
+
+    def tactics_for(self, experts: ExpertWeights, recipes: Recipes) -> list[str]:
+        return forward.family_for(experts.gate.format, recipes.gate).tactic_names(self.target, experts, recipes)
 
     def quantize_refusal(self, format: Format) -> str | None:
         presets = [name for name in table.presets_with_kernels(self.arch) if name in QUANTIZED_PRESETS]
         if format in (_FLOATS, *(resolve_format(name, role) for name in presets for role in ("weight", "activation"))):
             return None
-        if not presets:
-            return f"no kernel quantises on {self.arch}"
         return f"no kernel quantises to {format}; there are kernels for {', '.join(presets)}"
 
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
@@ -68,16 +81,19 @@ class KernelBackend:
     def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         check_rows("x", x)
         logits = memory.empty((x.shape[0], weight.shape[0]), FLOAT32)
-        program = Program(self.target)
-        add_segments(program, forward.partial_logits(program, x, weight), bias, logits)
-        program.finish().run(memory)
+        check_address("router_weight", weight)
+        self._run_remembered(memory, _write_logits, None, (x, weight, bias, logits))
         return logits
 
     def route(self, memory: Memory, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         ids, weights = (memory.empty((logits.shape[0], routing.top_k), dtype) for dtype in (INT32, FLOAT32))
-        inputs = (logits, ids, weights) if bias is None else (logits, ids, weights, bias)
-        self._prepared(self._routes, _write_route, None, routing, inputs).run(memory, inputs)
+        self._run_remembered(memory, _write_route, routing, (logits, bias, ids, weights))
         return ids, weights
+
+    def weigh(self, memory: Memory, logits: Tensor, routing: Routing, ids: Tensor) -> Tensor:
+        weights = memory.empty(ids.shape, FLOAT32)
+        self._run_remembered(memory, _write_weigh, routing, (logits, ids, weights))
+        return weights
 
     def sort(self, memory: Memory, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
         shapes = (experts + 1,), (math.prod(ids.shape),), ids.shape
@@ -131,22 +147,49 @@ class KernelBackend:
         weights: Tensor,
         tactic: str | None,
         out: Tensor,
+        kept: Kept[Tensor] = NOTHING_KEPT,
     ) -> Prepared:
-        inputs: tuple[Tensor, ...]
+        inputs: tuple[Tensor | None, ...]
         if isinstance(x, Tensor):
-            inputs = x, out, ids, weights
+            inputs = x, out, ids, weights, *kept
         else:
-            inputs = x.data, out, ids, weights, *filter(None, (x.scales, x.global_scale))
+            inputs = x.data, out, ids, weights, *kept, x.scales, x.global_scale
         return self._replay(memory, _write_experts, plan, tactic, inputs)
 
     def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> Prepared:
         return self._replay(memory, _write_layer, plan, tactic, (x, out))
 
-    def warmup(self, plan: Plan, max_tokens: int) -> None:
+    def experts_backward(
+        self, memory: Memory, plan: Plan, of_shared: bool, saved: SavedSlots, out: ExpertGradients[Tensor]
+    ) -> None:
+        _check_addresses(dy=saved.dy, x=saved.x)
+        inputs = *saved, *out
+        self._prepared(plan.launches, _write_backward, plan, of_shared, inputs).run(memory, inputs)
+
+    def route_backward(
+        self, memory: Memory, by_weight: Tensor, logits: Tensor, routing: Routing, ids: Tensor
+    ) -> Tensor:
+        by_logit = memory.empty(logits.shape, FLOAT32)
+        self._run_remembered(memory, _write_route_backward, routing, (by_weight, logits, ids, by_logit))
+        return by_logit
+
+    def logits_backward(
+        self, memory: Memory, by_logit: Tensor, x: Tensor, weight: Tensor, out: LogitGradients[Tensor]
+    ) -> None:
+        _check_addresses(x=x, router_weight=weight)
+        self._run_remembered(memory, _write_logits_backward, None, (by_logit, x, weight, *out))
+
+    def add(self, memory: Memory, terms: Sequence[Tensor], out: Tensor, start: float = -0.0) -> None:
+        self._run_remembered(memory, _write_add, start.hex(), (out, *terms))
+
+    def warmup(self, plan: Plan, max_tokens: int, backward_plan: Plan | None = None) -> None:
         """Given a tactic, kernels differ only for few and many tokens, and by their type."""
         program = Program(self.target)
         for tokens, dtype in product((1, max(max_tokens, 1)), _TOKEN_DTYPES):
-            forward.run_every_tactic(program, program.empty((tokens, plan.weights.gate.shape[2]), dtype), plan)
+            x = program.empty((tokens, plan.weights.gate.shape[2]), dtype)
+            forward.run_every_tactic(program, x, plan, keeps=backward_plan is not None)
+            if backward_plan is not None:
+                backward.run_every_kernel(program, x, backward_plan)
         for launch in program.launches:
             self.target.load(launch.kernel)
 
@@ -155,8 +198,11 @@ class KernelBackend:
         op(program, *arguments)
         program.finish().run(memory)
 
+    def _run_remembered(self, memory: Memory, write: Callable[..., None], option: Hashable, inputs: _Inputs) -> None:
+        self._prepared(self._planless, write, None, option, inputs).run(memory, inputs)
+
     def _replay(
-        self, memory: Memory, write: Callable[..., None], plan: Plan, tactic: str | None, inputs: Sequence[Tensor]
+        self, memory: Memory, write: Callable[..., None], plan: Plan, tactic: str | None, inputs: Sequence[Any]
     ) -> Prepared:
         """The first two inputs are x and out. Their strides were checked when the launches were written."""
         prepared = self._prepared(plan.launches, write, plan, tactic, inputs)
@@ -171,32 +217,51 @@ class KernelBackend:
         write: Callable[..., None],
         plan: Plan | None,
         option: Hashable,
-        inputs: Sequence[Tensor],
+        inputs: _Inputs,
     ) -> Prepared:
         """The launches that `write` gives. They are written anew only for inputs of another shape, layout or type.
 
         Each plan has its own `remembered`, so no call replays those of other weights or of another recipe.
         """
-        key = (write, option, *[tensor[1:4] for tensor in inputs])
+        key = (write, option, *[tensor and tensor[1:4] for tensor in inputs])
         if (prepared := remembered.get(key)) is None:
             program = Program(self.target)
-            write(program, plan, option, *map(program.placeholder, inputs))
+            write(program, plan, option, *[tensor and program.placeholder(tensor) for tensor in inputs])
             if len(remembered) >= _REMEMBERED_CALLS:
                 remembered.clear()
             prepared = remembered[key] = program.finish()
         return prepared
 
 
-def _write_route(
-    program: Program,
-    plan: None,
-    routing: Routing,
-    logits: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
+def _write_logits(
+    program: Program, plan: None, option: None, x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor
 ) -> None:
-    route(program, logits, routing, bias, ids, weights)
+    add_segments(program, forward.partial_logits(program, x, weight), bias, logits)
+
+
+def _write_logits_backward(
+    program: Program, plan: None, option: None, by_logit: Tensor, x: Tensor, weight: Tensor, *out: Tensor | None
+) -> None:
+    backward.run_logits(program, by_logit, x, weight, LogitGradients(*out))
+
+
+def _write_route(program: Program, plan: None, routing: Routing, logits: Tensor, *others: Any) -> None:
+    route(program, logits, routing, *others)
+
+
+def _write_weigh(program: Program, plan: None, routing: Routing, logits: Tensor, *others: Tensor) -> None:
+    weigh(program, logits, routing, *others)
+
+
+def _write_route_backward(
+    program: Program, plan: None, routing: Routing, by_weight: Tensor, logits: Tensor, *others: Tensor
+) -> None:
+    route_backward(program, by_weight, logits, routing, *others)
+
+
+def _write_add(program: Program, plan: None, start: str, out: Tensor, *terms: Tensor) -> None:
+    """`start` comes as text, in which the two zeros differ."""
+    add(program, terms, out, float.fromhex(start))
 
 
 def _write_layer(program: Program, plan: Plan, tactic: str | None, x: Tensor, out: Tensor) -> None:
@@ -214,14 +279,27 @@ def _write_experts(
     out: Tensor,
     ids: Tensor,
     weights: Tensor,
-    *scales: Tensor,
+    kept: Tensor | None,
+    kept_of_shared: Tensor | None,
+    scales: Tensor | None = None,
+    global_scale: Tensor | None = None,
 ) -> None:
-    x: Tensor | Encoded = data
-    if scales:
-        format = plan.recipes.activations
-        x = Encoded(data, scales[0] if format.block else None, format, scales[-1] if format.global_scale else None)
+    x = Encoded(data, scales, plan.recipes.activations, global_scale) if scales or global_scale else data
     if _has_rows(data, out):
-        forward.run_experts(program, x, plan.weights, ids, weights, plan.recipes, tactic, out)
+        forward.run_experts(
+            program, x, plan.weights, ids, weights, plan.recipes, tactic, out, Kept(kept, kept_of_shared)
+        )
+
+
+def _write_backward(program: Program, plan: Plan, of_shared: bool, *tensors: Any) -> None:
+    count, shared = len(SavedSlots._fields), plan.weights.shared
+    experts = shared.experts if of_shared and shared else plan.weights
+    backward.run_experts(program, experts, SavedSlots(*tensors[:count]), ExpertGradients(*tensors[count:]))
+
+
+def _check_addresses(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        check_address(name, tensor)
 
 
 def _has_rows(x: Tensor, out: Tensor) -> bool:

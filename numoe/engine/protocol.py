@@ -6,11 +6,15 @@ from typing import Any, NamedTuple, Protocol
 
 from emulate.activations import ResolvedActivation
 from emulate.formats import Format
+from emulate.layer.backward import ExpertGradients, LogitGradients, backward_format
+from emulate.layer.experts import NOTHING_KEPT, Kept
 from emulate.recipe import Recipe, Recipes
 from emulate.routing import Routing
 from numoe.arrays.sources import Watch
 from numoe.arrays.tensor import Encoded, Memory, Tensor
-from numoe.engine.layouts import WeightLayout
+from numoe.engine.layouts import AS_STORED, Usage, WeightLayout
+
+SHARED_GATE = Routing(top_k=1, scoring="sigmoid", renormalize=False)  # Of one expert: its logit's sigmoid.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,16 @@ class ExpertWeights:
     up_bias: Tensor | None = None  # float32 [E, I]
     down_bias: Tensor | None = None  # float32 [E, H]
     shared: "Shared | None" = None
+    layouts: tuple[WeightLayout, ...] = (AS_STORED,) * 3  # Gate's, up's and down's.
+
+    @property
+    def backward_format(self) -> Format:
+        return backward_format(matrix.format for matrix in (self.gate, self.up, self.down))
+
+
+def empty_kept(memory: Any, experts: ExpertWeights, rows: int) -> Tensor:
+    """Room for gate and up, from a `Memory` or a program."""
+    return memory.empty((rows, 2 * experts.gate.shape[1]), experts.backward_format.dtype)
 
 
 class Shared(NamedTuple):
@@ -56,6 +70,17 @@ class Plan:
     launches: dict[Any, Any] = field(default_factory=dict)  # What the backend has prepared for this plan's calls.
 
 
+class SavedSlots(NamedTuple):
+    """What a backward pass through some experts reads."""
+
+    dy: Tensor  # [T, H]
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    gate_and_up: Tensor  # See `Kept`.
+    addend: Tensor | None = None  # float32 [T, H]. It joins x's gradient before that is rounded.
+
+
 class Launches(Protocol):
     def run_at(self, memory: Memory, addresses: Sequence[int]) -> None:
         """Repeats a call, with the addresses of x, out and any ids and weights."""
@@ -67,6 +92,7 @@ class Backend(Protocol):
     name: str
     arch: str
     device: int | None  # The GPU's ordinal, or None where tensors live on the host.
+    is_untried: bool  # Whether it runs on a GPU of an architecture on which its kernels were never checked.
 
     def refusal(self, weights: Format, recipe: Recipe, activation: ResolvedActivation = "silu") -> str | None:
         """Why this backend cannot compute so with one of a job's matrices, and what it supports; None if it can."""
@@ -77,13 +103,19 @@ class Backend(Protocol):
     def quantize(self, memory: Memory, x: Tensor, format: Format) -> Encoded:
         """x is [rows, columns] or [E, rows, columns]."""
 
-    def layout(self, weights: Format, recipe: Recipe) -> WeightLayout:
+    def layout(self, weights: Format, recipe: Recipe, usage: Usage = ...) -> WeightLayout:
         """The one in which this backend reads a matrix for a GEMM that it does not refuse."""
+
+    def tactics_for(self, experts: ExpertWeights, recipes: Recipes) -> list[str]:
+        """Those that may be chosen for these experts, a shared one aside."""
 
     def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
     def route(self, memory: Memory, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """int32 ids and float32 weights, both [T, k]."""
+
+    def weigh(self, memory: Memory, logits: Tensor, routing: Routing, ids: Tensor) -> Tensor:
+        """The float32 weights that `route` gives when it chooses these ids."""
 
     def sort(self, memory: Memory, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
         """offsets [E + 1], the token of each sorted row [T * k] and the row of each slot [T, k]; -1 stands for none."""
@@ -118,10 +150,28 @@ class Backend(Protocol):
         weights: Tensor,
         tactic: str | None,
         out: Tensor,
+        kept: Kept[Tensor] = NOTHING_KEPT,
     ) -> Launches | None:
-        """Returns what it launched, if it launches kernels. So does `layer`."""
+        """Returns what it launched, if it launches kernels. So does `layer`. It fills `kept` for a backward pass."""
 
     def layer(self, memory: Memory, x: Tensor, plan: Plan, tactic: str | None, out: Tensor) -> Launches | None: ...
 
-    def warmup(self, plan: Plan, max_tokens: int) -> None:
+    def experts_backward(
+        self, memory: Memory, plan: Plan, of_shared: bool, saved: SavedSlots, out: ExpertGradients[Tensor]
+    ) -> None:
+        """The plan is one for a backward pass. A matrix's gradient has dense rows, in float32 or that pass's type."""
+
+    def route_backward(
+        self, memory: Memory, by_weight: Tensor, logits: Tensor, routing: Routing, ids: Tensor
+    ) -> Tensor:
+        """The float32 gradient of the logits."""
+
+    def logits_backward(
+        self, memory: Memory, by_logit: Tensor, x: Tensor, weight: Tensor, out: LogitGradients[Tensor]
+    ) -> None: ...
+
+    def add(self, memory: Memory, terms: Sequence[Tensor], out: Tensor, start: float = -0.0) -> None:
+        """Up to two matrices, added to `start` in float32."""
+
+    def warmup(self, plan: Plan, max_tokens: int, backward_plan: Plan | None = None) -> None:
         """Compiles and loads every kernel that a call with up to `max_tokens` tokens of any dtype may launch."""

@@ -11,6 +11,7 @@ from numoe.engine.call import Call
 from numoe.engine.protocol import Router
 
 RoutingFunction = Callable[[Any], tuple[Any, Any]]
+_NOT_REPLAYABLE = "ids were given, but only a numoe.Routing can weigh them; a routing function chooses its own"
 
 
 def check_routing(routing: Any, experts: int, selection_bias: Any) -> None:
@@ -24,13 +25,20 @@ def check_routing(routing: Any, experts: int, selection_bias: Any) -> None:
         raise ValueError("selection_bias needs a numoe.Routing; a routing function must add its own")
 
 
+def route_by_function(function: RoutingFunction, logits: Any, replayed: Any = None) -> tuple[Any, Any]:
+    if replayed is not None:
+        raise ValueError(_NOT_REPLAYABLE)
+    result = function(logits)
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"the routing function returned a {type(result).__name__}; it must return (ids, weights)")
+    return result[0], result[1]
+
+
 def call_routing(
     function: RoutingFunction, logits: Any, home: Place, tokens: int, *, exact: bool = False
 ) -> tuple[Tensor, Tensor, Any]:
     """The function's ids and weights, checked, and its own array of weights. With `exact`, float64 ones are kept."""
-    result = function(logits)
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"the routing function returned a {type(result).__name__}; it must return (ids, weights)")
+    result = route_by_function(function, logits)
     _, ids = checks.check_array("the routing function's ids", result[0], checks.INTEGERS, (tokens, "k"), home)
     checks.check_slots("the routing function's ids", ids.shape)
     name = "the routing function's weights"
@@ -39,11 +47,20 @@ def call_routing(
     return ids, checks.check_floats(name, result[1], ids.shape, home)[1], result[1]
 
 
+def check_replayed(ids: Any, routing: Routing | RoutingFunction, tokens: int, home: Place) -> Tensor:
+    if not isinstance(routing, Routing):
+        raise ValueError(_NOT_REPLAYABLE)
+    return checks.check_array("ids", ids, checks.INTEGERS, (tokens, routing.top_k), home)[1]
+
+
 def route_tokens(
-    call: Call, tokens: Tensor, router: Router, function: RoutingFunction | None
+    call: Call, tokens: Tensor, router: Router, function: RoutingFunction | None, replayed: Any = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits, ids and weights, all where the backend computes."""
+    """Logits, ids and weights, all where the backend computes. `replayed` are the user's ids, if they gave any."""
     logits = call.backend.router_logits(call.memory, tokens, router.weight, router.bias)
+    if replayed is not None:
+        ids = call.take(check_replayed(replayed, function or router.routing, tokens.shape[0], call.home))
+        return logits, ids, call.backend.weigh(call.memory, logits, router.routing, ids)
     if function is None:
         return logits, *call.backend.route(call.memory, logits, router.routing, router.selection_bias)
     ids, weights, call.routed_by = call_routing(function, call.give(logits), call.home, tokens.shape[0])

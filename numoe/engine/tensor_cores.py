@@ -1,11 +1,13 @@
 """Experts on tensor cores: a grouped GEMM for gate and up, with the activation if it can, and one for down."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from emulate.formats import Format
 from emulate.recipe import Recipe, Recipes
-from numoe.arrays.tensor import FLOAT32, Encoded, Tensor, narrow
-from numoe.engine.family import Inputs, KernelFamily, SlotRows
+from numoe.arrays.tensor import FLOAT32, Encoded, Tensor, half
+from numoe.engine.family import Inputs, KernelFamily, SlotRows, projections_of
 from numoe.engine.layouts import AS_STORED, WeightLayout
 from numoe.engine.layouts.scale_atoms import ScaleAtoms, pack_tokens
 from numoe.engine.layouts.strips import Strips
@@ -14,6 +16,7 @@ from numoe.ops.activate import activate
 from numoe.ops.arguments import check_rows
 from numoe.ops.buffers import empty_tokens
 from numoe.ops.compiled import kernel_source
+from numoe.ops.decode import Chunk, in_decoded_chunks
 from numoe.ops.gather import gather
 from numoe.ops.gemm import Projection, TokenRows, fits_wide_tiles, gemm, gemm_swiglu
 from numoe.ops.program import Program
@@ -21,9 +24,10 @@ from numoe.ops.swiglu_epilogue import can_fuse
 from numoe.tactics.choice import choose, usable_tactics
 from numoe.tactics.model import Problem
 from numoe.tactics.table import gemm_kernels
+from numoe.tactics.tiles import Tactic
+from numoe.tactics.tuning import ever_tuned
 from ptx.device import Device
 from ptx.gemm.arguments import Groups
-from ptx.gemm.config import GemmConfig
 
 _WIDTH_TO_GATHER_FIRST = 8192  # So many column tiles read each row that TMA saves more than a copy costs.
 
@@ -41,9 +45,10 @@ class TensorCoreKernels(KernelFamily):
         return AS_STORED
 
     @staticmethod
-    def tactic_names(arch: str, experts: ExpertWeights, recipes: Recipes) -> list[str]:
-        usable = [usable_tactics(problem) for problem in _problems(arch, experts, recipes, 1, 1)]
-        return [name for name in usable[0] if all(name in tactics for tactics in usable)]
+    def tactic_names(device: Device, experts: ExpertWeights, recipes: Recipes) -> list[str]:
+        usable = [usable_tactics(problem) for problem in _problems(device.arch, experts, recipes, 1, 1)]
+        likely = [name for name, tactic in usable[0].items() if tactic.by_default or name in ever_tuned()]
+        return [name for name in likely if all(name in tactics for tactics in usable)]
 
     @staticmethod
     def take_tokens(program: Program, x: Tensor | Encoded, format: Format) -> Encoded:
@@ -71,8 +76,9 @@ class TensorCoreKernels(KernelFamily):
         if not kernels.spec.decoded:
             check_rows("b", weights.data)
         problem = Problem(kernels, count, ((columns, depth, False),), groups.rows, fits_wide_tiles(weights.data))
-        config = choose(program.device, problem, tactic, kernel_source()).config
-        gemm(program, config, TokenRows(x), [matrix], groups, out)
+        chosen = choose(program.device, problem, tactic, kernel_source())
+        for chunk in _chunks(program, chosen, [matrix._replace(packing=kernels.spec.packing)], groups):
+            gemm(program, chosen.config, TokenRows(x), chunk.matrices, chunk.groups, out)
 
     def choose_tactics(self, tokens: int, top_k: int, forced: str | None) -> bool:
         device = self.program.device
@@ -81,44 +87,54 @@ class TensorCoreKernels(KernelFamily):
             if not problem.kernels.spec.decoded:
                 check_rows(name, getattr(self.experts, name).data)
         tactics = [choose(device, problem, forced, kernel_source()) for problem in problems]
-        self._gate_config, self._up_config, self._down_config = (tactic.config for tactic in tactics)
-        return tactics[0].sorts
+        self._gate_tactic, self._up_tactic, self._down_tactic = tactics
+        return tactics[0].sorts or any(tactic.decodes_first for tactic in tactics)
 
     def hidden(self, inputs: Inputs, rows: SlotRows) -> Encoded:
-        experts = self.experts
-        config = self._gate_config
+        experts, tactic = self.experts, self._gate_tactic
+        config, (_, width, _) = tactic.config, experts.gate.shape
         x = _token_rows(inputs[self.recipes.gate.activations], rows)
-        hidden = _empty_hidden(self.program, rows.groups.rows, experts.gate.shape[1], self.recipes.down.activations)
-        alike = not config.permuted or fits_wide_tiles(experts.gate.data, experts.up.data)
-        if experts.gate.format != experts.up.format or not alike:
-            (gate,) = self._products(config, x, [self.gate], rows)
-            up_x = _token_rows(inputs[self.recipes.up.activations], rows)
-            (up,) = self._products(self._up_config, up_x, [self.up], rows)
-        elif not can_fuse(config, hidden.format):
-            gate, up = self._products(config, x, [self.gate, self.up], rows)
-        else:
+        hidden = _empty_hidden(self.program, rows.groups.rows, width, self.recipes.down.activations)
+        fits = tactic.decodes_first or not config.permuted or fits_wide_tiles(experts.gate.data, experts.up.data)
+        together = fits and experts.gate.format == experts.up.format and tactic == self._up_tactic
+        kept = self.kept if together and self.kept and self.kept.dtype == config.spec.result else None
+        if not together:
+            gate = self._products(tactic, x, [self.gate], rows)
+            up = self._products(
+                self._up_tactic, _token_rows(inputs[self.recipes.up.activations], rows), [self.up], rows
+            )
+        elif can_fuse(config, hidden.format) and (self.kept is None or (kept and not config.shape.swap_ab)):
             x = self._gathered_if_wide(x)
-            gemm_swiglu(self.program, config, x, [self.gate, self.up], _with_counter(rows), experts.activation, hidden)
+            for chunk in _chunks(self.program, tactic, [self.gate, self.up], rows.counted_groups()):
+                gemm_swiglu(self.program, config, x, chunk.matrices, chunk.groups, experts.activation, hidden, kept)
             return hidden
+        else:
+            both = self._products(tactic, x, [self.gate, self.up], rows, kept)
+            gate, up = half(both, 0), half(both, 1)
+        if kept is None:
+            self.keep(gate, up)
         activate(self.program, gate, up, experts.activation, rows.groups, hidden)
         return hidden
 
     def outputs(self, hidden: Encoded, rows: SlotRows) -> Tensor:
         # GEMM 1 lets later kernels start only once the routing is complete, so they need not wait to read it.
         settled = rows._replace(groups=rows.groups._replace(settled=1))
-        return self._products(self._down_config, TokenRows(hidden), [self.down], settled)[0]
+        return self._products(self._down_tactic, TokenRows(hidden), [self.down], settled)
 
-    def _products(self, config: GemmConfig, x: TokenRows, matrices: list[Projection], rows: SlotRows) -> list[Tensor]:
-        """The 16-bit product with each of one or two matrices, in one launch."""
-        columns = matrices[0].weights.shape[1]
-        out = self.program.empty((rows.groups.rows, len(matrices) * columns), np.dtype(config.spec.result))
-        gemm(self.program, config, x, matrices, _with_counter(rows), out)
-        return [narrow(out, 1, index * columns, columns) for index in range(len(matrices))]
+    def _products(
+        self, tactic: Tactic, x: TokenRows, matrices: list[Projection], rows: SlotRows, out: Tensor | None = None
+    ) -> Tensor:
+        """The 16-bit products with one or two matrices, side by side."""
+        shape = rows.groups.rows, len(matrices) * matrices[0].weights.shape[1]
+        out = out or self.program.empty(shape, np.dtype(tactic.config.spec.result))
+        for chunk in _chunks(self.program, tactic, matrices, rows.counted_groups()):
+            gemm(self.program, tactic.config, x, chunk.matrices, chunk.groups, out)
+        return out
 
     def _gathered_if_wide(self, rows: TokenRows) -> TokenRows:
         """GEMM 1 gathers its tokens itself, unless the experts are very wide."""
         is_wide = self.experts.gate.shape[1] >= _WIDTH_TO_GATHER_FIRST
-        if rows.sources is None or not self._gate_config.maps_tokens or not is_wide:
+        if rows.sources is None or not self._gate_tactic.config.maps_tokens or not is_wide:
             return rows
         gathered = empty_tokens(self.program, (rows.sources.shape[0], rows.x.shape[1]), rows.x.format)
         gather(self.program, rows.x, rows.sources, gathered)
@@ -129,18 +145,22 @@ def _problems(arch: str, experts: ExpertWeights, recipes: Recipes, tokens: int, 
     """For gate, up and down. They differ only where their formats do."""
     count, width, hidden = experts.gate.shape
     wide = fits_wide_tiles(experts.gate.data, experts.up.data) and fits_wide_tiles(experts.down.data)
-    return [
-        Problem.of_experts(gemm_kernels(arch, matrix.format, recipe), count, hidden, width, tokens * top_k, wide, top_k)
-        for matrix, recipe in ((experts.gate, recipes.gate), (experts.up, recipes.up), (experts.down, recipes.down))
-    ]
+    problems = []
+    for matrix, recipe in zip(projections_of(experts), recipes[:3], strict=True):
+        kernels = gemm_kernels(arch, matrix.weights.format, recipe)
+        problem = Problem.of_experts(kernels, count, hidden, width, tokens * top_k, wide, top_k)
+        problems.append(problem._replace(needs_scratch=kernels.spec.decoded and matrix.packing is None))
+    return problems
+
+
+def _chunks(program: Program, tactic: Tactic, matrices: list[Projection], groups: Groups) -> Iterable[Chunk]:
+    if tactic.decodes_first:
+        return in_decoded_chunks(program, matrices, groups, with_global_scales=False)
+    return [Chunk(matrices, groups)]
 
 
 def _token_rows(x: Encoded, rows: SlotRows) -> TokenRows:
     return TokenRows(x, repeats=rows.slots.width) if rows.sources is None else TokenRows(x, rows.sources)
-
-
-def _with_counter(rows: SlotRows) -> Groups:
-    return rows.groups._replace(counter=next(rows.counters, 0))
 
 
 def _empty_hidden(program: Program, rows: int, width: int, format: Format) -> Encoded:

@@ -66,7 +66,7 @@ def rounded(estimate: BoundedValue, precision: Precision) -> BoundedValue:
     distance = np.abs(value.astype(precision.half).astype(np.float64) - value)
     settled = distance + worst < size * (precision.unit / 2)  # Every candidate rounds to the same number.
     error = np.where(settled, distance, (size + worst) * precision.unit + smallest_step(precision) / 2)
-    error[size + worst > float(ml_dtypes.finfo(precision.half).max)] = np.inf
+    error[size + worst > precision.largest] = np.inf
     return estimate.blurred(error)
 
 
@@ -209,5 +209,5 @@ def weighted_sum(outputs: BoundedValue, rows: np.ndarray, weights: np.ndarray, p
             (weight * precision.unit) ** 2 * roundings / 3 + underflow**2
         )
         reach[tokens] += np.abs(weight) * size
-    worst[reach > float(ml_dtypes.finfo(precision.half).max)] = np.nan  # A partial sum may overflow.
+    worst[reach > precision.largest] = np.nan  # A partial sum may overflow.
     return BoundedValue(value, worst, variance).blurred((additions + 1) * smallest_step(precision)).tightened()

@@ -32,6 +32,8 @@ def diagnose(session: Session, scenario: Scenario, symptom: Symptom) -> str:
             name := name_scale_fault(session, blueprint)
         ):
             return name
+    elif target == "gradients" and not blueprint.extras and _needs_empty_expert(session, blueprint):
+        return "empty_experts"
     return _needed_feature(session, blueprint) or UNKNOWN
 
 
@@ -42,6 +44,11 @@ def _needs(session: Session, blueprint: Blueprint, feature: str) -> bool:
     except ValueError:  # The user's sizes leave no such case.
         return False
     return all(session.passes(cured.but(seed=cured.seed + 2 * step)) for step in range(_CONFIRMATIONS))
+
+
+def _needs_empty_expert(session: Session, blueprint: Blueprint) -> bool:
+    has_one = len(set(session.build(blueprint).arrays["ids"].flat)) < blueprint.num_experts
+    return has_one and blueprint.tokens > 0 and _needs(session, blueprint, "empty_experts")
 
 
 def _needed_feature(session: Session, blueprint: Blueprint) -> str | None:

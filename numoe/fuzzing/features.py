@@ -11,7 +11,7 @@ class Feature(NamedTuple):
 # Allowed in every case, unless turned off.
 SHAPES = {
     "empty_batch": Feature("no tokens", "Return an empty result before any reduction or launch."),
-    "empty_experts": Feature("an expert with no rows", "Skip groups with no rows."),
+    "empty_experts": Feature("an expert with no rows", "Skip groups with no rows, and give them gradients of zero."),
     "unaligned_groups": Feature("an expert whose rows are no multiple of 128", "Mask or pad each group's last tile."),
     "partial_blocks": Feature(
         "a hidden size or width that is no multiple of 128", "Round block counts up, and mask the last block."

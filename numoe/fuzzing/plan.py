@@ -108,6 +108,9 @@ def _tour(target: type[Case]) -> Iterator[Scenario]:
     yield _stop(300, 4, 2, BLOCK, BLOCK, "exact skewed", "capture")
     yield _stop(300, 3, 2, 160, 160, "exact uniform skipped_slots foreign_ids int64_ids")
     yield _stop(9, 3, 2, 160, 160, "exact uniform skipped_slots nonfinite_tokens")
+    if target.target == "gradients":  # A NaN spoils its whole expert, so only a neighbour without one shows a leak.
+        yield _stop(8, 8, 1, 32, 32, "exact balanced nonfinite_tokens")
+        yield _stop(12, 8, 1, 32, 32, "exact uniform skipped_slots nonfinite_tokens")
     # Sizes past what 8 and 16 bits can count, and more blocks than a pipeline has stages.
     yield _stop(48, 40, 32, 32, 32, "exact uniform")
     yield _stop(300, 300, 2, 32, 32, "exact balanced")

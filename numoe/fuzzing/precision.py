@@ -45,6 +45,11 @@ class Precision(NamedTuple):
         return float(ml_dtypes.finfo(self.half).eps) / 2
 
     @property
+    def largest(self) -> float:
+        """Of the 16-bit type."""
+        return float(ml_dtypes.finfo(self.half).max)
+
+    @property
     def sum_unit(self) -> float:
         """What one addition may lose, relative to the terms. Hopper's FP8 sums keep 13 bits."""
         return 2.0**-11 if self.quantized else 2.0**-20

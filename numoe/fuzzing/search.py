@@ -46,8 +46,8 @@ def fuzz(
 ) -> Report:
     """Tests a kernel until it has passed `examples` cases or failed one, which is then shrunk and named.
 
-    `target` says what the kernel is: "experts", "router", "quantizer" or "grouped_gemm". Each size is a number or an
-    iterable of those allowed. `without` turns off features that the kernel does not claim.
+    `target` says what the kernel is: "experts", "gradients", "router", "quantizer" or "grouped_gemm". Each size is a
+    number or an iterable of those allowed. `without` turns off features that the kernel does not claim.
     No call starts after `time_limit`, but one that is under way may take its `call_timeout`, so that no hang passes.
     Ctrl-C after a failure ends the shrinking, and the report has the finding as it stands.
     """

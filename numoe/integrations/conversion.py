@@ -9,10 +9,10 @@ import torch
 
 from emulate.activations import Activation
 from emulate.recipe import Recipe
-from numoe.arrays.jobs import Job
 from numoe.experts import Formats
-from numoe.integrations.converted_experts import ConversionOptions, ConvertedExperts, parameters_of
+from numoe.integrations.converted_experts import ConversionOptions, ConvertedExperts
 from numoe.integrations.model_layers import experts_by_layer
+from numoe.integrations.transformers_experts import weights_of
 
 _IN_AN_ADAPTER = "base_layer"  # What PEFT calls a module that it wraps.
 
@@ -34,7 +34,7 @@ def convert(
     """
     options = ConversionOptions(format, recipe, activation, arch, backend)
     chosen = experts_by_layer(model, layers)
-    converted = {number: ConvertedExperts(module, options) for number, (_, module) in chosen.items()}
+    converted = {number: ConvertedExperts(options).check(weights_of(module)) for number, (_, module) in chosen.items()}
     return Conversion({number: (_StandIn.of(*chosen[number]), experts) for number, experts in converted.items()})
 
 
@@ -72,8 +72,6 @@ class _StandIn:
     ) -> None:
         self._module = weakref.ref(module)  # A cycle would keep a deleted model in memory until the next collection.
         self._previous, self._conversions, self._adapted = previous, conversions, adapted
-        self._job: Job | None = None
-        self._choose_job()
         _notice_adapters()
 
     @classmethod
@@ -85,19 +83,18 @@ class _StandIn:
 
     def __call__(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
         module: Any = self._module()
-        if self._job is not None:
-            return self._job(hidden_states, top_k_index, top_k_weights, *parameters_of(module))
+        if self._conversions:
+            return self._conversions[-1](hidden_states, top_k_index, top_k_weights, weights_of(module))
         # All were undone after something else had wrapped this `forward`.
         forward = self._previous or type(module).forward.__get__(module)
         return forward(hidden_states, top_k_index, top_k_weights)
 
     def add(self, experts: ConvertedExperts) -> None:
         self._conversions.append(experts)
-        self._choose_job()
+        experts.keeps = not self._adapted
 
     def remove(self, experts: ConvertedExperts) -> None:
         self._conversions.remove(experts)
-        self._choose_job()
         module = self._module()
         if self._conversions or module is None or vars(module).get("forward") is not self:
             return
@@ -112,13 +109,7 @@ class _StandIn:
             self._adapted = adapted
             for experts in self._conversions:
                 experts.release()
-            self._choose_job()
-
-    def _choose_job(self) -> None:
-        self._job = None
-        if self._conversions:
-            latest = self._conversions[-1]
-            self._job = Job(latest.run_once if self._adapted else latest.run)
+                experts.keeps = not adapted
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _StandIn, (self._module(), self._previous, self._conversions, self._adapted)

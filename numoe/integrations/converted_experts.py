@@ -1,17 +1,19 @@
 """A module's experts in other arithmetic, which follow the module's weights."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from emulate.activations import Activation
 from emulate.recipe import Recipe
+from numoe.arrays.composites import Referable
+from numoe.arrays.jobs import Job
 from numoe.arrays.sources import Watch
+from numoe.arrays.stored import Training
+from numoe.engine.planner import Planner
 from numoe.experts import Experts, Formats, fused_experts
-from numoe.integrations.torch_experts import FusedWeights
-from numoe.integrations.transformers_experts import weights_of
-
-Parameters = tuple[torch.Tensor | None, ...]
+from numoe.integrations.torch_experts import FusedWeights, with_gradients
+from numoe.training.passes import Options
 
 
 class ConversionOptions(NamedTuple):
@@ -22,41 +24,42 @@ class ConversionOptions(NamedTuple):
     backend: str
 
 
-def parameters_of(module: Any) -> Parameters:
-    return weights_of(module)[:6]
-
-
 class _Kept(NamedTuple):
     experts: Experts
     places: list[Any]  # Of the parameters. The watch holds their memory, so no other tensor can come to lie there.
     watch: Watch
 
 
-class ConvertedExperts:
+class ConvertedExperts(Referable):
     """Quantises at the first call, and again once the parameters have been written to, moved or replaced."""
 
-    def __init__(self, module: Any, options: ConversionOptions) -> None:
+    def __init__(self, options: ConversionOptions) -> None:
         self._options = options
-        self._layout = weights_of(module)[6:]
         self._kept: _Kept | None = None
         self._is_stale = False
-        with torch.no_grad():  # One expert is enough to refuse now what the first call would.
-            first = self._convert(tuple(None if tensor is None else tensor[:1] for tensor in parameters_of(module)))
-        first.planner.plan(options.backend, options.arch, options.recipe, first.stored.place.device)
+        self._training = Training()
+        self.keeps = True  # If not, each call quantises anew.
+        self.options_of_calls = Options(options.backend, options.arch, options.recipe)
+        super().__init__()
 
-    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *parameters: torch.Tensor | None) -> Any:
-        _, recipe, _, arch, backend = self._options
-        experts = self._current(parameters)
-        return fused_experts(x.contiguous(), experts, ids, weights, backend=backend, arch=arch, recipe=recipe)
+    def check(self, weights: FusedWeights) -> Self:
+        """Refuses now what the first call would. One expert is enough for that."""
+        if not weights.gate_up.is_meta:
+            first = self._convert(weights.map(lambda tensor: tensor.detach()[:1]))
+            first.planner.plan(*self.options_of_calls[:3], first.stored.place.device)
+        return self
 
-    def run_once(
-        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *parameters: torch.Tensor | None
-    ) -> Any:
-        """Without keeping the experts."""
-        try:
-            return self.run(x, ids, weights, *parameters)
-        finally:
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: FusedWeights) -> Any:
+        if self._options.format is None:
+            experts = experts.under_autocast()
+        return _JOB(x, ids, weights, self, *experts)
+
+    def planner_for(self, parameters: FusedWeights, trains: bool) -> Planner:
+        """`trains` says that the matrices get gradients."""
+        if trains and not self._training.has_begun:
+            self._training.begin()
             self.release()
+        return self.current(parameters).planner
 
     def refresh(self) -> None:
         self._is_stale = True
@@ -64,32 +67,40 @@ class ConvertedExperts:
     def release(self) -> None:
         self._kept = None
 
-    def _current(self, parameters: Parameters) -> Experts:
-        tensors = [tensor for tensor in parameters if tensor is not None]
-        places = [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+    def current(self, parameters: FusedWeights) -> Experts:
+        tensors = [tensor for tensor in parameters[:6] if tensor is not None]
+        places: list[Any] = [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+        places.append(parameters[6:])
         if self._kept is not None and self._kept.places != places:
             self.release()
         kept = self._kept
         if kept is not None and not self._is_stale and not kept.watch.changed():
             return kept.experts
         experts = self._convert(parameters)
-        if _good_for_one_call(tensors[0]):
+        if not self.keeps or _good_for_one_call(tensors[0]):
             return experts
         if kept is not None:
             experts = _overwritten(kept.experts, experts)
         self._kept, self._is_stale = _Kept(experts, places, Watch.of_arrays(tensors)), False
         return experts
 
-    def _convert(self, parameters: Parameters) -> Experts:
+    def _convert(self, parameters: FusedWeights) -> Experts:
         format, _, activation, arch, backend = self._options
-        tensors = (None if tensor is None else tensor.detach() for tensor in parameters)
-        experts = FusedWeights._make((*tensors, *self._layout)).as_experts()
+        experts = parameters.map(torch.Tensor.detach).as_experts()
         if activation is not None:
             experts = Experts(*experts.matrices, activation=activation, **experts.biases)
-        return experts if format is None else experts.in_format(format, backend=backend, arch=arch)
+        if format is not None:
+            experts = experts.in_format(format, backend=backend, arch=arch)
+        for matrix in experts.stored.matrices:
+            matrix.training = self._training
+        return experts
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        super().__init__()
 
 
 def _good_for_one_call(weight: torch.Tensor) -> bool:
@@ -106,3 +117,15 @@ def _overwritten(old: Experts, new: Experts) -> Experts:
                     to.array().copy_(values.array())
     old.refresh()
     return old
+
+
+def _run(x: torch.Tensor, ids: Any, weights: Any, converted: ConvertedExperts, *experts: Any) -> Any:
+    options = converted.options_of_calls._asdict()
+    return fused_experts(x.contiguous(), converted.current(FusedWeights(*experts)), ids, weights, **options)
+
+
+def _run_with_gradients(x: torch.Tensor, ids: Any, weights: Any, converted: ConvertedExperts, *experts: Any) -> Any:
+    return with_gradients(x, ids, weights, FusedWeights(*experts), converted)
+
+
+_JOB = Job(_run, name="converted experts", training=_run_with_gradients)

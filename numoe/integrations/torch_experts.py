@@ -1,5 +1,6 @@
 """Experts whose weights come with every call, as transformers and vLLM pass them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,13 +8,17 @@ import torch
 
 from emulate.formats import Format
 from emulate.integers import ceil_div
+from numoe.arrays.destinations import Destinations
 from numoe.arrays.jobs import Job
 from numoe.arrays.lent import LentCache
 from numoe.arrays.stored import StoredArray, store
 from numoe.arrays.tensor import FLOAT32, Tensor
+from numoe.engine.planner import Planner
 from numoe.experts import Experts, fused_experts
 from numoe.quantized import Quantized
 from numoe.steps import activate, gather, grouped_gemm, scatter
+from numoe.training.autograd import fake_keeping, keep_and_run, run_backward
+from numoe.training.passes import Options
 
 _BLOCK = 128
 
@@ -36,6 +41,13 @@ class FusedWeights(NamedTuple):
         named = zip(self._fields, self[:6], strict=False)
         return _experts(*(None if tensor is None else store(name, tensor) for name, tensor in named), *self[6:])
 
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "FusedWeights":
+        return FusedWeights._make((*(None if tensor is None else change(tensor) for tensor in self[:6]), *self[6:]))
+
+    def under_autocast(self) -> "FusedWeights":
+        """Float32 matrices in autocast's type if it is on, as a linear layer would take them."""
+        return self._replace(gate_up=autocast(self.gate_up), down=autocast(self.down))
+
     def for_one_call(self) -> "FusedWeights":
         """With tensors that kernels read in place. Scales and biases are small, so theirs are made anew each time."""
         gate_up, down = (_by_output(matrices, self.transposed) for matrices in self[:2])
@@ -44,6 +56,12 @@ class FusedWeights(NamedTuple):
     def remembered(self) -> Experts:
         """`as_experts`, without the millisecond that planning a call costs. It is valid while these tensors live."""
         return _remembered_experts.get(self[:6], self[6:])
+
+
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    kind = tensor.device.type
+    is_cast = tensor.dtype is torch.float32 and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return tensor.to(torch.get_autocast_dtype(kind)) if is_cast else tensor
 
 
 def run_experts(
@@ -57,24 +75,70 @@ def run_experts(
     return _JOB(x, x_scales, ids, weights, *experts)
 
 
+def with_gradients(x: Any, ids: Any, weights: Any, experts: FusedWeights, converted: Any = None) -> Any:
+    """`converted` is the `ConvertedExperts` that computes with these weights, if any does."""
+    return _TRAINING(x.contiguous(), ids, weights, converted, *experts)[0]
+
+
 def _compute(
     x: torch.Tensor, x_scales: torch.Tensor | None, ids: torch.Tensor, weights: torch.Tensor, *rest: Any
 ) -> Any:
     tokens = x.contiguous() if x_scales is None else Quantized(x.contiguous(), x_scales, "fp8_block", role="activation")
-    experts, backend = FusedWeights(*rest), "auto" if x.is_cuda else "emulate"
-    if experts.gate_up.device != x.device:
-        raise ValueError(f"the experts are on {experts.gate_up.device}; they must be on {x.device}, with the tokens")
-    experts = experts.for_one_call()
+    experts, backend = _beside(x, FusedWeights(*rest))
     if _has_straddling_block(experts):
         return _with_one_first_gemm(tokens, ids, weights, experts, backend)
     return fused_experts(tokens, experts.remembered(), ids, weights, backend=backend)
+
+
+def _beside(x: torch.Tensor, experts: FusedWeights) -> tuple[FusedWeights, str]:
+    """As kernels read them, and the backend for x's device."""
+    if experts.gate_up.device != x.device:
+        raise ValueError(f"the experts are on {experts.gate_up.device}; they must be on {x.device}, with the tokens")
+    return experts.for_one_call(), "auto" if x.is_cuda else "emulate"
 
 
 def _fake(x: torch.Tensor, x_scales: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=x.dtype if x_scales is None else torch.bfloat16)
 
 
-_JOB = Job(_compute, _fake, "fused_weights")
+def _compute_with_gradients(x: Any, x_scales: Any, ids: Any, weights: Any, *rest: Any) -> Any:
+    experts = FusedWeights(*rest)
+    if x_scales is not None:
+        return _OF_QUANTIZED_TOKENS(x, x_scales, ids, weights, *rest)
+    if _has_straddling_block(experts):
+        return _OF_STRADDLING_BLOCKS(x, x_scales, ids, weights, *rest)
+    return with_gradients(x, ids, weights, experts)
+
+
+def _planned(x: torch.Tensor, converted: Any, experts: FusedWeights, trains: bool) -> tuple[Planner, Options, Any]:
+    """The last must live while the planner is used."""
+    if converted is not None:
+        return converted.planner_for(experts, trains), converted.options_of_calls, None
+    experts, backend = _beside(x, experts)
+    return experts.remembered().planner, Options(backend), experts
+
+
+def _forward(x: Any, ids: Any, weights: Any, converted: Any, *rest: Any) -> list[Any]:
+    planner, options, _alive = _planned(x, converted, FusedWeights(*rest), trains=False)
+    return keep_and_run(planner, x, ids, weights, options)
+
+
+def _fake_forward(x: Any, ids: Any, weights: Any, converted: Any, *rest: Any) -> list[Any]:
+    experts = FusedWeights(*rest)
+    return fake_keeping(x, ids, [experts.down.shape[1 if experts.transposed else 2]])
+
+
+def _backward(dy: Any, kept: Any, to: Destinations, x: Any, ids: Any, weights: Any, converted: Any, *rest: Any) -> None:
+    experts = FusedWeights(*rest)
+    out = to.of([x, weights, *experts.as_experts().stored.trainable])
+    planner, options, _alive = _planned(x, converted, experts, trains=any(out[2:5]))
+    run_backward(dy, kept, out, planner, x, ids, weights, options)
+
+
+_JOB = Job(_compute, _fake, "fused_weights", training=_compute_with_gradients)
+_TRAINING = Job(_forward, _fake_forward, "fused_weights in training", backward=_backward)
+_OF_QUANTIZED_TOKENS = Job(_compute, _fake, "numoe's layer on quantised tokens")
+_OF_STRADDLING_BLOCKS = Job(_compute, _fake, "numoe's layer with a scale block that straddles gate and up")
 
 
 def _has_straddling_block(experts: FusedWeights) -> bool:

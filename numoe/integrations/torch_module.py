@@ -7,6 +7,7 @@ import torch
 from torch._dynamo import mark_static_address  # Torch has no public name for it.
 
 from emulate.recipe import Recipe
+from numoe.arrays.composites import Constant
 from numoe.arrays.jobs import Job
 from numoe.engine.backends import check_tactic
 from numoe.engine.planner import check_recipe
@@ -39,7 +40,8 @@ class NumoeModule(torch.nn.Module):
         super().__init__()
         self.layer = layer
         self._routes = isinstance(layer, MoELayer)
-        self._job = Job(partial(_forward, **options))
+        plain: dict[str, Any] = {**options, "recipe": options["recipe"] and Constant(options["recipe"])}  # For a graph.
+        self._job = Job(partial(_forward, **options), training=partial(_forward, **plain))
         self._mark_weights()
 
     def forward(

@@ -29,7 +29,7 @@ def register_transformers() -> None:
 def _forward(
     module: torch.nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    return run_experts(hidden_states, top_k_index, top_k_weights, weights_of(module))
+    return run_experts(hidden_states, top_k_index, top_k_weights, weights_of(module).under_autocast())
 
 
 def weights_of(module: Any) -> FusedWeights:
@@ -43,9 +43,9 @@ def weights_of(module: Any) -> FusedWeights:
     owner = _owner_of_gating(type(module))
     if owner not in _GATINGS or module.is_concatenated == (owner == "GptOssExperts"):  # Only its rows alternate.
         raise _refusal(module, "its own way of gating")
-    biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
+    bias, down_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
     layout = "gate_first" if module.is_concatenated else "interleaved", _GATINGS[owner](module), module.is_transposed
-    return FusedWeights(module.gate_up_proj, module.down_proj, None, None, *biases, *layout)
+    return FusedWeights(module.gate_up_proj, module.down_proj, None, None, bias, down_bias, *layout)
 
 
 @torch.compiler.assume_constant_result

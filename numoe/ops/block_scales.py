@@ -7,9 +7,9 @@ from emulate.formats.scales import SMALLEST_GLOBAL_SCALE, smallest_scale
 from numoe.ops.elementary import maximum_across
 from numoe.ops.fragments import RUN, FloatRun
 from numoe.ops.values import largest_magnitude, write_fp8_run
-from ptx.instructions.arithmetic import divide, maximum, multiply, pack_e4m3, smaller
+from ptx.instructions.arithmetic import divide, maximum, multiply, smaller
 from ptx.instructions.memory import store_byte_if, store_int_if
-from ptx.instructions.narrow_floats import e2m1_packer, unpack_e4m3
+from ptx.instructions.narrow_floats import e2m1_packer, pack_e4m3, unpack_e4m3
 from ptx.language import Operation, bits_of, device_function, each, float32, fold, from_bits, int32, select
 
 _INFINITY = 0x7F800000

@@ -12,22 +12,26 @@ from numoe.arrays.tensor import FLOAT16, FLOAT32, Encoded, Tensor
 from numoe.ops.arguments import packed_bytes, per_row, scales_of, settled_strides, whole_groups
 from numoe.ops.compiled import KernelDefinition, compiled
 from numoe.ops.program import Program, pointer
-from numoe.ops.swiglu_epilogue import can_fuse, swiglu_epilogue
+from numoe.ops.swiglu_epilogue import HiddenAndKept, can_fuse, keeping_epilogue, swiglu_epilogue
 from numoe.tactics.table import GemmKernels, gemm_kernels
 from numoe.tactics.tiles import router_config
 from ptx.device import Kernel
 from ptx.gemm.arguments import (
     Groups,
     MappedOperands,
+    MappedSquares,
     MatrixTerms,
     Operands,
+    Outputs,
     Results,
     StridedCodes,
     StridedOperands,
+    StridedSquares,
     Tokens,
     Weights,
 )
 from ptx.gemm.config import GemmConfig
+from ptx.gemm.decoders.packing import Packing
 from ptx.gemm.epilogues import Epilogue, plain_stores
 from ptx.gemm.kernels import grouped_gemm
 from ptx.gemm.loaders.maps import PERMUTED_ROWS, token_map, weight_map
@@ -36,10 +40,11 @@ from ptx.tensor_map import TensorMap
 
 
 class Projection(NamedTuple):
-    """Weights [E, N, K], and the biases of their sums."""
+    """Weights [E, N, K], and the biases of their sums. An MN-major GEMM takes them as [E, K, N]."""
 
     weights: Encoded
     biases: Tensor | None = None
+    packing: Packing | None = None  # Of weights that are packed for a decoder.
 
 
 class TokenRows(NamedTuple):
@@ -51,21 +56,33 @@ class TokenRows(NamedTuple):
 
 
 @compiled
-def _plain_kernel(target: Target, config: GemmConfig) -> KernelDefinition:
-    name = "router_gemm" if config.spec.split_k else f"gemm_{config.shape.rows}x{config.shape.columns}"
-    return _definition(name, config, plain_stores(config))
+def plain_kernel(target: Target, config: GemmConfig) -> KernelDefinition:
+    spec = config.spec
+    name = (
+        "gemm" if spec.weight_major == "K" else "gemm_data_gradient" if spec.ragged == "M" else "gemm_weight_gradient"
+    )
+    return gemm_definition(name, config, plain_stores(config))
 
 
 @compiled
 def _swiglu_kernel(
     target: Target, config: GemmConfig, hidden: Format, activation: ResolvedActivation
 ) -> KernelDefinition:
-    name = f"gemm_swiglu_{config.shape.rows}x{config.shape.columns}"
-    return _definition(name, config, swiglu_epilogue(config, hidden, activation))
+    return gemm_definition("gemm_swiglu", config, swiglu_epilogue(config, hidden, activation))
 
 
-def _definition(name: str, config: GemmConfig, epilogue: Epilogue) -> KernelDefinition:
-    return KernelDefinition(grouped_gemm(config, epilogue), config.warps.threads, name, config.shape.blocks_per_sm)
+@compiled
+def _keeping_kernel(
+    target: Target, config: GemmConfig, hidden: Format, activation: ResolvedActivation
+) -> KernelDefinition:
+    return gemm_definition("gemm_swiglu_keeping", config, keeping_epilogue(config, hidden, activation), HiddenAndKept)
+
+
+def gemm_definition(name: str, config: GemmConfig, epilogue: Epilogue, outputs: type = Results) -> KernelDefinition:
+    name = "router_gemm" if config.spec.split_k else f"{name}_{config.shape.rows}x{config.shape.columns}"
+    return KernelDefinition(
+        grouped_gemm(config, epilogue, outputs), config.warps.threads, name, config.shape.blocks_per_sm
+    )
 
 
 def swiglu_kernels(kernels: GemmKernels, tactic: str) -> list[Kernel]:
@@ -73,7 +90,7 @@ def swiglu_kernels(kernels: GemmKernels, tactic: str) -> list[Kernel]:
     config = kernels.tactics[tactic].config
     hidden = kernels.recipe.activations
     fused = [_swiglu_kernel(kernels.arch, _in_two_panels(config), hidden, "silu")] if can_fuse(config, hidden) else []
-    return [_plain_kernel(kernels.arch, config), *fused]
+    return [plain_kernel(kernels.arch, config), *fused]
 
 
 def gemm(
@@ -83,9 +100,13 @@ def gemm(
 
     Where the groups cut K, `out` is [groups, M, N].
     """
+    kernel = plain_kernel(config.target.name, config)
+    launch_gemm(program, kernel, config, operands_of(config, rows, matrices), groups, _plain_results(out, matrices))
+
+
+def _plain_results(out: Tensor, matrices: Sequence[Projection]) -> Results:
     part_stride = out.strides[0] if len(out.shape) == 3 else matrices[0].weights.shape[1] * out.dtype.itemsize
-    results = Results(pointer(out), out.strides[-2], part_stride, scales_of(None))
-    _launch(program, _plain_kernel(config.target.name, config), config, rows, matrices, groups, results)
+    return Results(pointer(out), out.strides[-2], part_stride, scales_of(None))
 
 
 def gemm_swiglu(
@@ -96,12 +117,17 @@ def gemm_swiglu(
     groups: Groups,
     activation: ResolvedActivation,
     hidden: Encoded,
+    kept: Tensor | None = None,
 ) -> None:
-    """Multiplies by gate and up, applies the activation and quantises, where `can_fuse` says so."""
+    """Multiplies by gate and up, applies the activation and quantises, where `can_fuse` says so.
+
+    A wide tile can also leave the two products side by side in `kept`.
+    """
     config = _in_two_panels(config)
-    kernel = _swiglu_kernel(config.target.name, config, hidden.format, activation)
+    kernel = (_keeping_kernel if kept else _swiglu_kernel)(config.target.name, config, hidden.format, activation)
     results = Results(pointer(hidden.data), hidden.data.strides[0], 0, scales_of(hidden.scales))
-    _launch(program, kernel, config, rows, matrices, groups, results)
+    outputs = HiddenAndKept(results, _plain_results(kept, matrices)) if kept else results
+    launch_gemm(program, kernel, config, operands_of(config, rows, matrices), groups, outputs)
 
 
 def _in_two_panels(config: GemmConfig) -> GemmConfig:
@@ -130,26 +156,32 @@ def fits_wide_tiles(*matrices: Tensor) -> bool:
     return len(pitches) == 1 and pitches.pop()[1] == 0
 
 
-def _launch(
-    program: Program,
-    kernel: Kernel,
-    config: GemmConfig,
-    rows: TokenRows,
-    matrices: Sequence[Projection],
-    groups: Groups,
-    results: Results,
+def launch_gemm(
+    program: Program, kernel: Kernel, config: GemmConfig, operands: Operands, groups: Groups, outputs: Outputs
 ) -> None:
-    operands = (_mapped_operands if config.loader == "tma" else _strided_operands)(config, rows, matrices)
     most_row_tiles = groups.total * ceil_div(groups.rows, config.shape.rows)
-    column_tiles = config.column_tiles(operands.weights.columns, gated=len(matrices) == 2)
+    column_tiles = config.column_tiles(operands.weights.columns, gated=bool(operands.weights.gated))
     blocks = min(program.device.multiprocessors * config.shape.blocks_per_sm, most_row_tiles * column_tiles)
-    program.launch(kernel, blocks, operands, groups, results, shared_bytes=config.shared.total_bytes)
+    program.launch(kernel, blocks, operands, groups, outputs, shared_bytes=config.shared.total_bytes)
 
 
-def _mapped_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> Operands:
+def operands_of(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> Operands:
+    is_mapped = config.loader == "tma" and not config.spec.decoded
+    operands = _mapped_operands(config, rows, matrices) if is_mapped else _strided_operands(config, rows, matrices)
+    if config.spec.weight_major == "K":
+        return operands
+    _, depth, columns = matrices[0].weights.shape
+    operands = operands._replace(weights=operands.weights._replace(columns=columns, gated=False))
+    second_from = operands.tokens.k_bytes // len(matrices)
+    if isinstance(operands, MappedOperands):
+        return MappedSquares(*operands, second_from)
+    return StridedSquares(*operands, second_from, depth)
+
+
+def _mapped_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> MappedOperands:
     first, expert_pitch = _map_of(config, matrices[0].weights.data)
     second, _ = _map_of(config, matrices[-1].weights.data)
-    tokens = _tokens(config, rows)
+    tokens = _tokens(rows)
     count = rows.x.shape[0]
     in_order = rows.sources is None and rows.repeats == 1
     mapped = config.maps_tokens and in_order and count >= config.shape.rows and tokens.stride >= tokens.k_bytes
@@ -161,16 +193,17 @@ def _mapped_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Pro
 
 def _map_of(config: GemmConfig, codes: Tensor) -> tuple[TensorMap, int]:
     experts, columns, depth = codes.shape
-    return weight_map(config, codes.address, (experts, columns, depth * codes.dtype.itemsize), settled_strides(codes))
+    shape = experts, columns, depth * codes.dtype.itemsize
+    tensor_map, pitch = weight_map(config, codes.address, shape, settled_strides(codes))
+    return replace(tensor_map, base=pointer(codes).base), pitch
 
 
-def _strided_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> Operands:
+def _strided_operands(config: GemmConfig, rows: TokenRows, matrices: Sequence[Projection]) -> StridedOperands:
     def codes_of(matrix: Projection) -> StridedCodes:
         data = packed_bytes(matrix.weights.data) if config.spec.decoded else matrix.weights.data
-        stride = data.strides[1 if config.spec.weight_major == "K" else 2]
-        return StridedCodes(pointer(data), data.strides[0], stride)
+        return StridedCodes(pointer(data), *data.strides[:2])
 
-    return StridedOperands(codes_of(matrices[0]), codes_of(matrices[-1]), _weights(matrices, 0), _tokens(config, rows))
+    return StridedOperands(codes_of(matrices[0]), codes_of(matrices[-1]), _weights(matrices, 0), _tokens(rows))
 
 
 def _weights(matrices: Sequence[Projection], expert_pitch: int) -> Weights:
@@ -182,14 +215,13 @@ def _weights(matrices: Sequence[Projection], expert_pitch: int) -> Weights:
     return Weights(first.shape[1], len(matrices) == 2, expert_pitch, terms_of(matrices[0]), terms_of(matrices[-1]))
 
 
-def _tokens(config: GemmConfig, rows: TokenRows) -> Tokens:
+def _tokens(rows: TokenRows) -> Tokens:
     x = rows.x
-    depth = x.data.shape[1] if config.spec.ragged == "M" else (rows.sources or x.data).shape[0]
     global_scales = per_row(x.global_scale)
     return Tokens(
         address=pointer(x.data),
         stride=settled_strides(x.data)[0],
-        k_bytes=depth * x.data.dtype.itemsize,
+        k_bytes=x.data.shape[1] * x.data.dtype.itemsize,
         scales=scales_of(x.scales),
         global_scales=global_scales.address,
         global_stride=global_scales.expert_stride,

@@ -53,8 +53,8 @@ class Prepared:
         self._run = program.device.prepare(program.launches)
         self._scratch_shape = (program.scratch_bytes,)
 
-    def run(self, memory: Memory, inputs: Sequence[Tensor] = ()) -> None:
-        self.run_at(memory, [tensor.address for tensor in inputs])
+    def run(self, memory: Memory, inputs: Sequence[Tensor | None] = ()) -> None:
+        self.run_at(memory, [tensor.address for tensor in inputs if tensor])
 
     def run_at(self, memory: Memory, addresses: Sequence[int]) -> None:
         scratch = memory.empty(self._scratch_shape, _BYTE)
@@ -67,4 +67,10 @@ def pointer(tensor: Tensor | None, offset: int = 0) -> Any:
         return 0
     before, after = (0, 0) if 0 in tensor.shape else reach(tensor)
     base = tensor.owner.number if isinstance(tensor.owner, _Base) else None
-    return Buffer(tensor.address + offset, range(-before - offset, after - offset), base)
+    return moved(Buffer(tensor.address, range(-before, after), base), offset)
+
+
+def moved(buffer: Buffer, offset: int) -> Buffer:
+    return Buffer(
+        buffer.address + offset, range(buffer.extent.start - offset, buffer.extent.stop - offset), buffer.base
+    )

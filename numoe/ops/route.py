@@ -1,7 +1,7 @@
 """From logits to ids and weights. A warp takes a token, and keeps its experts' keys and scores in shared memory."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from numoe.ops.compiled import compiled_as_is
 from numoe.ops.elementary import BUTTERFLY, add_across, exp, maximum_across, sigmoid
 from numoe.ops.program import Program, pointer
 from numoe.ops.values import read_value
-from ptx.device import Pointer, Stride
+from ptx.device import Kernel, Pointer, Stride
 from ptx.instructions.arithmetic import add, divide, maximum, maximum_number, minimum, multiply, quotient, subtract
 from ptx.instructions.memory import (
     load_float,
@@ -37,8 +37,8 @@ from ptx.instructions.threads import (
 )
 from ptx.language import bits_of, device_function, float32, fold, int32, select, shared_memory
 
-_THREADS = 128
-_WARPS = _THREADS // WARP
+THREADS = 128
+_WARPS = THREADS // WARP
 _LOWEST = -math.inf
 _OUT = math.nan  # Keys are never NaN, so NaN marks an expert that cannot be chosen.
 _NOBODY = 2**31 - 1
@@ -78,11 +78,20 @@ def route(
     bias: Tensor | None = None,
 ) -> None:
     """Logits are [T, E], or [segments, T, E] and still to be added up."""
-    tokens, experts = logits.shape[-2:]
+    arguments = strided_matrix(selection_bias), choice_of(routing, logits.shape[-1], ids, weights)
+    launch_by_token(program, _route(program.device.arch), logits, bias, *arguments)
+
+
+def choice_of(routing: Routing, experts: int, ids: Tensor | None, weights: Tensor | None) -> RouteChoice:
     options = routing.top_k, routing.scoring == "sigmoid", routing.renormalize, routing.groups, routing.top_groups
-    choice = RouteChoice(experts, *options, float(np.float32(routing.scale)), pointer(ids), pointer(weights))
-    arguments = _segmented(logits, bias), strided_matrix(selection_bias), choice, tokens
-    program.launch(_route(program.device.arch), ceil_div(tokens, _WARPS), *arguments, shared_bytes=_WARPS * 8 * experts)
+    return RouteChoice(experts, *options, float(np.float32(routing.scale)), pointer(ids), pointer(weights))
+
+
+def launch_by_token(program: Program, kernel: Kernel, logits: Tensor, bias: Tensor | None, *arguments: Any) -> None:
+    """The kernel takes the logits first, and the number of tokens last."""
+    tokens, experts = logits.shape[-2:]
+    arguments = _segmented(logits, bias), *arguments, tokens
+    program.launch(kernel, ceil_div(tokens, _WARPS), *arguments, shared_bytes=_WARPS * 8 * experts)
 
 
 def add_segments(program: Program, segments: Tensor, bias: Tensor | None, logits: Tensor) -> None:
@@ -98,6 +107,13 @@ def _segmented(logits: Tensor, bias: Tensor | None) -> SegmentedLogits:
 
 
 @device_function
+def place_of_token(choice: RouteChoice) -> tuple[int, int]:
+    """This warp's token, and the shared address of its keys. Its scores follow them."""
+    warp = warp_index()
+    return int32(block_index() * _WARPS + warp), int32(shared_memory() + warp * 8 * choice.experts)
+
+
+@device_function
 def _logit(logits: SegmentedLogits, token: int, expert: int) -> float:
     first = logits.first
     total = read_value(first, token, expert)
@@ -108,7 +124,7 @@ def _logit(logits: SegmentedLogits, token: int, expert: int) -> float:
 
 
 @device_function
-def _score(logits: SegmentedLogits, token: int, choice: RouteChoice, keys: int, scores: int) -> None:
+def score(logits: SegmentedLogits, token: int, choice: RouteChoice, keys: int, scores: int) -> None:
     """Leaves the logits in `keys`, and the scores in `scores`."""
     largest = float32(_LOWEST)
     total = float32(0)
@@ -119,9 +135,9 @@ def _score(logits: SegmentedLogits, token: int, choice: RouteChoice, keys: int, 
     largest = fold(maximum_across, largest, BUTTERFLY)
     for expert in range(lane_index(), choice.experts, WARP):
         logit = load_shared_float(keys + 4 * expert)
-        score = sigmoid(logit) if choice.sigmoid else exp(subtract(logit, largest))
-        store_shared_float(scores + 4 * expert, score)
-        total = add(total, score)
+        value = sigmoid(logit) if choice.sigmoid else exp(subtract(logit, largest))
+        store_shared_float(scores + 4 * expert, value)
+        total = add(total, value)
     total = fold(add_across, total, BUTTERFLY)
     if not choice.sigmoid:
         for expert in range(lane_index(), choice.experts, WARP):
@@ -173,18 +189,16 @@ def _take_best(experts: int, keys: int) -> int:
     return winner
 
 
-@compiled_as_is(_THREADS, "route")
+@compiled_as_is(THREADS, "route")
 def _route(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, tokens: int) -> None:
     let_next_kernel_start()
-    warp = warp_index()
+    token, keys = place_of_token(choice)
     lane = lane_index()
-    token = int32(block_index() * _WARPS + warp)
     if token >= tokens:
         return
-    keys = int32(shared_memory() + warp * 8 * choice.experts)
     scores = int32(keys + 4 * choice.experts)
     wait_for_previous_kernel()
-    _score(logits, token, choice, keys, scores)
+    score(logits, token, choice, keys, scores)
     for expert in range(lane, choice.experts, WARP):
         key = load_shared_float(keys + 4 * expert)
         if bias.address != 0:
@@ -199,11 +213,11 @@ def _route(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, to
     total = float32(0)
     for slot in range(choice.top_k):
         winner = _take_best(choice.experts, keys)
-        score = load_shared_float(scores + 4 * winner)
-        total = add(total, score)
+        value = load_shared_float(scores + 4 * winner)
+        total = add(total, value)
         if lane == slot:
             chosen = winner
-            weight = score
+            weight = value
     if choice.renormalize:
         weight = divide(weight, add(total, _EPSILON))
     place = 4 * (token * choice.top_k + lane)
@@ -211,7 +225,7 @@ def _route(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, to
     store_float_if(choice.weights + place, multiply(weight, choice.scale), lane < choice.top_k)
 
 
-@compiled_as_is(_THREADS, "add_segments")
+@compiled_as_is(THREADS, "add_segments")
 def _add_segments(logits: SegmentedLogits, out: Pointer, tokens: int, experts: int) -> None:
     token = int32(block_index() * _WARPS + warp_index())
     wait_for_previous_kernel()

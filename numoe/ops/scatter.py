@@ -55,13 +55,16 @@ def scatter(
     program: Program,
     rows: Tensor,
     positions: Indices,
-    weights: Tensor,
+    weights: Tensor | None,
     out: Tensor,
     shared: SharedOutput = NO_SHARED_OUTPUT,
     *,
     by_slot: bool = False,
 ) -> None:
-    """With `by_slot`, for 16-bit rows, `positions` are expert ids and slot s has its output in row s."""
+    """With `by_slot`, for 16-bit rows, `positions` are expert ids and slot s has its output in row s.
+
+    Without weights, each is 1.
+    """
     tokens, columns = out.shape
     arch = program.device.arch
     if rows.dtype == FLOAT32:
@@ -76,7 +79,7 @@ def scatter(
     blocks = ceil_div(tokens * ceil_div(columns, runs * _WARP_COLUMNS), _WARPS)
     last = SharedSlot(dense_rows(shared.rows), pointer(shared.weights))
     arguments = dense_rows(rows), positions, by_slot, strided_matrix(weights), last, dense_rows(out), tokens, columns
-    program.launch(_scatter_runs(arch, rows.dtype.name, slots_at_once, runs), blocks, *arguments)
+    program.launch(_scatter_runs(arch, rows.dtype.name, slots_at_once, runs, weights is not None), blocks, *arguments)
 
 
 @device_function
@@ -103,7 +106,7 @@ def _write(run: FloatRun, offset: int, out: DenseRows, token: int, column: int, 
 
 
 @compiled
-def _scatter_runs(target: Target, dtype: str, slots_at_once: int, runs: int) -> KernelDefinition:
+def _scatter_runs(target: Target, dtype: str, slots_at_once: int, runs: int, weighted: bool) -> KernelDefinition:
     unpack = UNPACK[dtype]
     span = runs * _WARP_COLUMNS  # The columns of one token that a warp takes.
     offsets = tuple(range(0, span, _WARP_COLUMNS))
@@ -151,7 +154,7 @@ def _scatter_runs(target: Target, dtype: str, slots_at_once: int, runs: int) -> 
         weight = float32(0)
         if lane < positions.width:
             position = read_index(positions, token, lane)
-            weight = read_value(weights, token, lane)
+            weight = read_value(weights, token, lane) if weighted else float32(1)
         slots = ballot(position >= 0)
         position = select(by_slot, int32(token * positions.width + lane), position)
         wait_for_previous_kernel()

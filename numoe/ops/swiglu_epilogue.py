@@ -1,6 +1,7 @@
 """GEMM 1's epilogue for tiles that hold a panel of both gate and up: the activation and quantising, from registers."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from emulate.activations import ResolvedActivation
 from emulate.formats import Format
@@ -11,7 +12,7 @@ from numoe.ops.fragments import FloatRun
 from numoe.ops.values import fp8_scale, largest_magnitude, saturating_writer, saturator, write_fp8_run
 from ptx.gemm.arguments import Results, Weights
 from ptx.gemm.config import GemmConfig
-from ptx.gemm.epilogues import DecodedEpilogue, Epilogue, WideEpilogue, run_offsets
+from ptx.gemm.epilogues import DecodedEpilogue, Epilogue, WideEpilogue, plain_stores, run_offsets
 from ptx.gemm.fragments import RUN, Runs, gate_and_up_pairs
 from ptx.instructions.arithmetic import PACK, UNPACK, maximum
 from ptx.instructions.memory import store_float_if, store_half_if, store_int_if
@@ -21,6 +22,11 @@ from ptx.language import Floats, device_function, each, evens, flatten, float32,
 _ACROSS_QUAD = (2, 1)
 
 _Activate = Callable[[FloatRun, FloatRun], FloatRun]
+
+
+class HiddenAndKept(NamedTuple):
+    hidden: Results
+    kept: Results
 
 
 def can_fuse(config: GemmConfig, format: Format) -> bool:
@@ -51,6 +57,19 @@ def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActi
     if format.block is not None:
         return _to_float_scales(config, activate)
     return _to_16_bits(config, format, activate, is_short=activation == "silu")
+
+
+def keeping_epilogue(config: GemmConfig, format: Format, activation: ResolvedActivation) -> WideEpilogue:
+    """For a wide tile. It stores gate and up too, for a backward pass."""
+    store: Any = plain_stores(config)
+    activate: Any = swiglu_epilogue(config, format, activation)
+
+    @device_function
+    def epilogue(gate: Runs, up: Runs, row: int, live: bool, pair: int, weights: Weights, to: HiddenAndKept) -> None:
+        store(gate, up, row, live, pair, weights, to.kept)
+        activate(gate, up, row, live, pair, weights, to.hidden)
+
+    return epilogue
 
 
 def _neighbours_to_16_bits(config: GemmConfig, format: Format, activate: _Activate) -> DecodedEpilogue:

@@ -15,7 +15,6 @@ from ptx.instructions.arithmetic import (
     minimum,
     multiply,
     pack_bf16,
-    pack_e4m3,
     pack_fp16,
     unpack_bf16,
     unpack_fp16,
@@ -31,6 +30,7 @@ from ptx.instructions.memory import (
     store_float_if,
     store_half_if,
 )
+from ptx.instructions.narrow_floats import pack_e4m3
 from ptx.language import Operation, device_function, each, evens, flatten, float32, fold, int32, odds, select
 
 _E4M3_LARGEST = float(ml_dtypes.finfo(ml_dtypes.float8_e4m3fn).max)

@@ -17,8 +17,17 @@ def experts_of(rank: int, ranks: int, experts: int) -> range:
 class Exchange:
     """Both ends order slots by rank, then token, then slot, so no indices need to travel back."""
 
-    def __init__(self, arrays: Sequence[torch.Tensor], ids: torch.Tensor, shares: Sequence[range], group: Any) -> None:
-        """Packs the arrays [T, n] that make up the tokens, and sends nothing yet."""
+    def __init__(
+        self,
+        arrays: Sequence[torch.Tensor],
+        ids: torch.Tensor,
+        shares: Sequence[range],
+        group: Any,
+        weights: torch.Tensor | None = None,
+    ) -> None:
+        """Packs the arrays [T, n] that make up the tokens, and any float32 weights [T, k]. It sends nothing yet."""
+        self._has_weights = weights is not None
+        arrays = arrays if weights is None else [*arrays, weights]
         self._group, self._rank = group, dist.get_rank(group)
         bounds = torch.tensor([(share.start, share.stop) for share in shares], device=ids.device)
         starts, stops = bounds.T[..., None, None]
@@ -49,6 +58,8 @@ class Exchange:
         ids = _from_bytes(ids, torch.int16)
         token, slot = (ids >= 0).nonzero().T
         slots = [_from_bytes(part[token], dtype) for part, dtype in zip(received, self._dtypes, strict=True)]
+        if self._has_weights:
+            slots[-1] = slots[-1].gather(1, slot[:, None])
         return slots, ids[token, slot, None].int()
 
     def collect(self, outputs: torch.Tensor) -> torch.Tensor:

@@ -22,8 +22,10 @@ from numoe.experts import Experts, Formats
 from numoe.layer import BaseLayer, MoELayer
 from numoe.parallel.agreement import Agreement
 from numoe.parallel.exchange import Exchange, experts_of
+from numoe.parallel.gradients import with_gradients
 from numoe.quantized import Quantized, quantize
 from numoe.trace import shared_stages
+from numoe.training.passes import Options
 
 _TOKEN_ARRAYS = ("data", "scales", "global_scale", "zero_points")
 
@@ -64,16 +66,16 @@ class ParallelLayer(BaseLayer):
 
     def __init__(self, group: Any, router_weight: Any, routing: Any, experts: Experts, **options: Any) -> None:
         rank, ranks = _place_in(group)
-        self._group = group
-        self._shares = [experts_of(other, ranks, router_weight.shape[0]) for other in range(ranks)]
-        self.expert_ids = self._shares[rank]
+        self.group = group
+        self.shares = [experts_of(other, ranks, router_weight.shape[0]) for other in range(ranks)]
+        self.expert_ids = self.shares[rank]
         self.bytes_sent = 0
         super().__init__(router_weight, routing, experts, **options)
 
     def _num_experts(self, experts: Experts) -> int:
-        return self._shares[-1].stop
+        return self.shares[-1].stop
 
-    @entry_point("x")
+    @entry_point("x", training=with_gradients)
     def __call__(
         self, x: torch.Tensor, *, backend: str = "auto", arch: str | None = None, recipe: Recipe | None = None
     ) -> torch.Tensor:
@@ -81,27 +83,30 @@ class ParallelLayer(BaseLayer):
 
         If one rank raises, or the ranks would compute differently, all of them raise, and the group stays usable.
         """
-        agreement = Agreement(self._group, x)
+        agreement = Agreement(self.group, x)
         with agreement.sharing_errors():
             if not isinstance(x, torch.Tensor):
                 raise TypeError(f"x is a {type(x).__name__}; it must be a torch tensor")
-            return self._compute(x, agreement, backend, arch, recipe)
+            return self.compute(x, None, agreement, Options(backend, arch, recipe))
 
-    def _compute(
-        self, x: torch.Tensor, agreement: Agreement, backend: str, arch: str | None, recipe: Recipe | None
-    ) -> torch.Tensor:
+    def compute(self, x: torch.Tensor, slots: Any, agreement: Agreement, options: Options) -> torch.Tensor:
+        """`slots` are the ids and the weights, if autograd has followed the routing; then a backward pass is due."""
+        backend, arch, recipe, _ = options
         home, tokens = self.check_tokens(x)
         agreement.check_device(x)
-        plan = self.plan(backend, arch, recipe, home.device)
+        plan = self.planner.plan(backend, arch, recipe, home.device)
         assert plan.router is not None
         call = Call(home, plan.backend)
         self.planner.readers.add(call.memory)
         own_rows = call.take_rows(tokens)
-        _, *slots = route_tokens(call, own_rows, plan.router, self.routing_function)
-        ids, weights = map(call.give, slots)
-        exchange = Exchange(_for_sending(x.detach(), plan), ids, self._shares, self._group)
+        ids, weights = slots or map(call.give, route_tokens(call, own_rows, plan.router, self.routing_function)[1:])
+        exchange = Exchange(_for_sending(x.detach(), plan), ids, self.shares, self.group)
 
-        exchange.dispatch(agreement.confirm(self._terms(x, ids, plan), exchange.counts))
+        exchange.dispatch(
+            agreement.confirm(
+                self._terms(x, ids, plan) + f" with gradients for {x.dtype}" * bool(slots), exchange.counts
+            )
+        )
         agreement.begin_step()
         routed = self.experts.planner.plan(plan.backend.name, plan.backend.arch, recipe, plan.backend.device)
         outputs = _slot_outputs(*exchange.arrived(), call, routed)
@@ -131,7 +136,7 @@ class ParallelLayer(BaseLayer):
         only_fmas = all(str(recipe.accumulator) == "fma" for recipe in recipes)  # Those are alike everywhere.
         terms = [
             "any arch" if only_fmas else plan.backend.arch,
-            f"{experts.format_name} E={self._shares[-1].stop} H={hidden} I={width} k={ids.shape[1]}",
+            f"{experts.format_name} E={self.shares[-1].stop} H={hidden} I={width} k={ids.shape[1]}",
             activation if isinstance(activation, str) else type(activation).__name__,
             f"tokens on {x.device.type}",
             *dict.fromkeys(map(str, recipes)),
@@ -140,7 +145,7 @@ class ParallelLayer(BaseLayer):
 
     def __repr__(self) -> str:
         ids = self.expert_ids
-        return f"<ParallelLayer with experts {ids[0]} to {ids[-1]} of {self._shares[-1].stop}: {self.experts!r}>"
+        return f"<ParallelLayer with experts {ids[0]} to {ids[-1]} of {self.shares[-1].stop}: {self.experts!r}>"
 
 
 def _travel_quantized(recipes: Recipes) -> bool:

@@ -28,7 +28,7 @@ class SelfCheck(NamedTuple):
 
 
 def list_checks(backend: str, arch: str, formats: Sequence[str]) -> list[SelfCheck]:
-    checks = _tensor_core_checks(backend, arch, [f for f in formats if f != GGUF]) if arch in plan.FORMATS else []
+    checks = _tensor_core_checks(backend, arch, [f for f in formats if f != GGUF])
     large = backend == "cuda"
     trials = plan.fma_trials(large) | plan.decoded_gguf_trials(arch, large) if GGUF in formats else {}
     return checks + [SelfCheck(LEVELS[2], name, partial(_check_trial, t, backend, arch)) for name, t in trials.items()]

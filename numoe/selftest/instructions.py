@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import emulate
+from emulate.architectures import architecture_named
 from numoe.selftest.corners import CORNERS, corner_operands
 from numoe.selftest.scaled_corners import SCALED_CORNERS, scaled_operands
 from ptx.targets import TARGETS
@@ -38,22 +39,25 @@ def _wgmma_instructions(arch: str) -> list[ProbedInstruction]:
     ]
 
 
-def _blackwell_instructions(arch: str, family: str, m: int) -> list[ProbedInstruction]:
-    instruction = partial(ProbedInstruction, arch, family)
-    return [
+def _tiled_instructions(arch: str, family: str, m: int) -> list[ProbedInstruction]:
+    """Those that the architecture has."""
+    instruction, architecture = partial(ProbedInstruction, arch, family), architecture_named(arch)
+    every = [
         *(instruction(half, half, (m, 16, 16)) for half in ("bf16", "fp16")),
         instruction("e4m3", "e4m3", (m, 16, 32)),
         *(instruction("e4m3", b, (m, 16, 32), "e8m0", 32) for b in ("e4m3", "e2m1")),
         *(instruction("e2m1", "e2m1", (m, 16, 64), *scales) for scales in (("e8m0", 32), ("e4m3", 16))),
     ]
+    core_of = {True: architecture.block_scaled_core, False: architecture.tensor_core}
+    return [each for each in every if core_of[each.scale is not None](each.a, each.b)]
 
 
 _BY_MAINLOOP: dict[str, Callable[[str], list[ProbedInstruction]]] = {
     "wgmma": _wgmma_instructions,
-    "tcgen05": partial(_blackwell_instructions, family="tcgen05", m=128),
-    "mma_sync": partial(_blackwell_instructions, family="mma", m=64),
+    "tcgen05": partial(_tiled_instructions, family="tcgen05", m=128),
+    "mma_sync": partial(_tiled_instructions, family="mma", m=64),
 }
-INSTRUCTIONS = {arch: _BY_MAINLOOP[target.mainloop](arch) for arch, target in TARGETS.items() if target.mainloop}
+INSTRUCTIONS = {arch: _BY_MAINLOOP[target.mainloop](arch) for arch, target in TARGETS.items()}
 
 
 class Products(NamedTuple):
@@ -70,7 +74,7 @@ class Products(NamedTuple):
         return Products._make(None if part is None else part[index] for part in self)
 
 
-def measure(instruction: ProbedInstruction, run: Callable[..., None], rounds: int = 1) -> Products:
+def measure(instruction: ProbedInstruction, run: Callable[..., object], rounds: int = 1) -> Products:
     """`run` is `ptx.interpret` or `ptx.runtime.cuda.run`."""
     _, family, a_type, b_type, shape, scale, span = instruction
     if scale is None:

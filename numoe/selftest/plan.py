@@ -33,7 +33,7 @@ from numoe.tactics import table
 Mix = tuple[str, str, str]  # The formats of gate, up and down.
 
 # What has kernels on tensor cores. The self-test and the kernel tests take each pair from here.
-FORMATS = {arch: presets for arch in ARCHITECTURES if (presets := table.presets_with_kernels(arch))}
+FORMATS = {arch: table.presets_with_kernels(arch) for arch in ARCHITECTURES}
 # Each type that the FMA kernels decode, in few kernels. The widths of the first two mixes need no whole segments.
 _CHOSEN_MIXES: tuple[Mix, ...] = (
     ("q8_0", "gguf_bf16", "q5_0"),
@@ -48,7 +48,8 @@ GROUPED_ROUTING = Routing(top_k=3, scoring="sigmoid", groups=4, top_groups=2, sc
 
 
 def tactics_of(arch: str, format: str) -> tuple[str, ...]:
-    return table.names(arch, format)
+    """Under the default recipe."""
+    return tuple(table.gemm_kernels(arch, format).tactics)
 
 
 def variants_of(arch: str, format: str) -> dict[str, tuple[Recipe | None, str]]:
@@ -121,6 +122,16 @@ def layer_trial(format: str, large: bool) -> Layer:
     return replace(small, tokens=333, experts=36, hidden=1120, width=160) if large else small
 
 
+def backward_trial(format: str, tactic: str | None, large: bool) -> FusedExperts:
+    """Tame, since one NaN spreads over all of an expert's gradient. Skipped slots still have NaN for a weight."""
+    trial = replace(experts_trial(format, tactic, large), backward=True, wild=False)
+    return replace(trial, tokens=1601, experts=19) if large else replace(trial, experts=4, hidden=160)
+
+
+def layer_backward_trial(format: str, large: bool) -> Layer:
+    return replace(layer_trial(format, large), backward=True, wild=False, features=FEATURES)
+
+
 def mixed_trial(formats: tuple[str, ...], large: bool) -> Layer:
     return replace(layer_trial(formats[0], large), mixed_with=(formats[1], formats[-1]))
 
@@ -140,12 +151,14 @@ def layer_trials(arch: str, formats: tuple[str, ...], large: bool) -> dict[str, 
         for name, (recipe, tactic) in variants_of(arch, format).items():
             trials[f"{format} experts, {name}"] = replace(experts_trial(format, tactic, large), recipe=recipe)
         trials[f"{format} layer"] = layer_trial(format, large)
+        trials[f"{format} gradients"] = backward_trial(format, None, large)
     if len(formats) > 1:
         trials["layer of mixed formats"] = mixed_trial(formats, large)
     for format in formats[:1]:  # Features may have kernels of their own, and compiling those takes time.
         for tactic in tactics_of(arch, format):
             trial = replace(layer_trial(format, large), tactic=tactic, features=FEATURES)
             trials[f"{format} layer with features, {tactic}"] = trial
+        trials[f"{format} layer's gradients"] = layer_backward_trial(format, large)
     return trials
 
 
@@ -187,6 +200,7 @@ def fma_trials(large: bool) -> dict[str, Trial]:
     trials: dict[str, Trial] = {}
     trials |= {f"GGUF {'/'.join(mix)}": fma_experts_trial(mix, table.PER_TOKEN, large) for mix in MIXES}
     trials |= {f"GGUF layer, {tactic}": fma_layer_trial(tactic, large) for tactic in table.FMA_TACTICS}
+    trials["GGUF layer's gradients"] = replace(fma_layer_trial(None, large), backward=True, wild=False)
     one_type = replace(fma_layer_trial(table.REQUEST_LISTS, large), format="q6_k", mixed_with=None)
     return trials | {"GGUF layer, stage by stage": replace(one_type, features=(EXPERT_BIASES,), traced=True)}
 

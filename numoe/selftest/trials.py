@@ -17,11 +17,12 @@ from numoe import steps
 from numoe.arrays.host import HOST, host_tensor
 from numoe.engine.backends import choose_backend
 from numoe.engine.call import Call
-from numoe.experts import Experts, fused_experts
+from numoe.experts import Experts, fused_experts, fused_experts_backward
 from numoe.layer import MoELayer
 from numoe.quantized import quantize
 from numoe.selftest import inputs
 from numoe.testing.bits import assert_same_bits
+from numoe.training.explicit import Gradients
 
 Results = dict[str, Any]
 
@@ -73,6 +74,11 @@ def _emulated(trial: Trial, arch: str) -> Results:
 
 def _activations(format: str | Format, arch: str, recipe: Recipe | None = None) -> Format:
     return resolve_recipe(recipe, resolve_format(format), arch).activations
+
+
+def _by_name(gradients: Gradients, prefix: str = "") -> Results:
+    own = {prefix + name: value for name, value in vars(gradients).items() if value is not None and name != "shared"}
+    return own | (_by_name(gradients.shared, "shared ") if gradients.shared else {})
 
 
 def _tokens(x: np.ndarray, quantized: bool, format: Format) -> Any:
@@ -215,6 +221,10 @@ class _WithExperts(GemmTrial):
     fused: bool = False  # Whether gate and up are the halves of one array.
     features: tuple[str, ...] = ()  # Any of FEATURES.
     mixed_with: tuple[str, str] | None = None  # The formats of up and down, where `format` is only gate's.
+    backward: bool = False  # Whether the results are the gradients.
+
+    def _dy(self) -> np.ndarray:
+        return self._rows("dy", (self.tokens, self.hidden), self.dtype)
 
     def _x(self) -> np.ndarray:
         return self._rows("x", (self.tokens, self.hidden), self.dtype)
@@ -237,6 +247,10 @@ class FusedExperts(_WithExperts):
         ids = inputs.indices(self.seed, (self.tokens, self.top_k), self.experts, self.spread, self.ids_dtype)
         weights = inputs.slot_weights((self.seed, "weights"), ids, self.experts)
         experts = self._experts(self.seed, self.experts, self.width)
+        if self.backward:
+            return _by_name(
+                fused_experts_backward(self._dy(), x, experts, ids, weights, **self._options(backend, arch))
+            )
         return {"y": fused_experts(x, experts, ids, weights, **self._options(backend, arch))}
 
 
@@ -263,6 +277,8 @@ class Layer(_WithExperts):
         return MoELayer(router, self.routing, self._experts(self.seed, self.experts, self.width), **parts)
 
     def run(self, backend: str, arch: str) -> Results:
+        if self.backward:
+            return _by_name(self.layer().backward(self._dy(), self._x(), **self._options(backend, arch)))
         if self.traced:
             return self.layer().trace(self._x(), **self._options(backend, arch))
         return {"y": self.layer()(self._x(), **self._options(backend, arch))}

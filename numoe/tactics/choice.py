@@ -9,12 +9,16 @@ from ptx.device import Device
 _NO_WIDE_TILES = (
     "its tiles need the experts of each weight a multiple of 32 rows apart, the same for gate and up, and these are not"
 )
+_NOT_PACKED = "it reads packed weights, and these are in training and are not packed"
 
 
 def usable_tactics(problem: Problem) -> dict[str, Tactic]:
-    return {
-        name: tactic for name, tactic in problem.kernels.tactics.items() if problem.wide or tactic.config.shape.swap_ab
-    }
+    def is_usable(tactic: Tactic) -> bool:
+        if problem.needs_scratch:
+            return tactic.decodes_first
+        return problem.wide or tactic.config.shape.swap_ab or tactic.decodes_first or tactic.config.loader != "tma"
+
+    return {name: tactic for name, tactic in problem.kernels.tactics.items() if is_usable(tactic)}
 
 
 def choose(device: Device, problem: Problem, forced: str | None, source: str) -> Tactic:
@@ -24,10 +28,11 @@ def choose(device: Device, problem: Problem, forced: str | None, source: str) ->
         return usable[forced]
     if forced is not None:
         kernels = problem.kernels
-        reason = (
-            _NO_WIDE_TILES if forced in kernels.tactics else f"it has no kernel for {kernels.name} on {kernels.arch}"
-        )
+        reason = _NOT_PACKED if problem.needs_scratch else _NO_WIDE_TILES
+        if forced not in kernels.tactics:
+            reason = f"it has no kernel for {kernels.name} on {kernels.arch}"
         raise ValueError(f"tactic {forced!r} cannot run: {reason}. These can: {', '.join(map(repr, usable))}")
     winners = tuned_tactics(device, problem, source)
     tuned = [tactic for name, tactic in usable.items() if name in winners]
-    return fastest(hardware_of(device), problem, *(tuned or usable.values()))
+    by_default = [tactic for tactic in usable.values() if tactic.by_default]
+    return fastest(hardware_of(device), problem, *(tuned or by_default or usable.values()))

@@ -59,6 +59,7 @@ _BY_MAINLOOP = {
     ),
     "mma_sync": Hardware("RTX PRO 6000", 188, replace(_H100, memory_rate=0.53 * _H100.memory_rate), product_rate=2.7e6),
 }
+_BEFORE_HOPPER = Hardware("A100", 108, replace(_H100, memory_rate=0.6 * _H100.memory_rate), product_rate=2.9e6)
 
 
 # The time that each family's decoder takes, beside MXFP4's, which stands for any that is not listed.
@@ -66,10 +67,8 @@ DECODE_COSTS = {"int4": 0.85, "e2m1_to_e4m3": 0.8, "e4m3": 1.5, "integer": 1.8, 
 
 
 def typical_hardware(arch: str) -> Hardware:
-    mainloop = target_named(arch).mainloop
-    if mainloop is None:
-        raise ValueError(f"no kernel uses the tensor cores of {arch}")
-    return _BY_MAINLOOP[mainloop]
+    target = target_named(arch)
+    return _BY_MAINLOOP[target.mainloop] if target.has_tma else _BEFORE_HOPPER
 
 
 def hardware_of(device: Device) -> Hardware:

@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     slots: int
     wide: bool = True  # Whether the weights' layout allows tiles without swap-AB.
     top_k: int = 1
+    needs_scratch: bool = False  # Whether weights that must be decoded are not packed for it.
 
     @classmethod
     def of_experts(
@@ -99,7 +100,7 @@ def estimate(hardware: Hardware, problem: Problem, tactic: Tactic, load: Load) -
     if is_layer:
         width, hidden, _ = problem.gemms[0]
         # The scatter's values, and those of the activation, if the tile leaves it to another kernel.
-        spec = problem.kernels.spec
+        spec = tactic.config.spec
         is_fused = not spec.promoted if spec.decoded else not shape.swap_ab
         moved = (load.rows + problem.slots / problem.top_k) * hidden + (not is_fused) * load.rows * 3 * width
         us += tactic.sorts * costs.sort + _RESULT_BYTES * moved / costs.memory_rate
@@ -114,7 +115,8 @@ def _gemm(
     costs = hardware.costs
     shape = tactic.config.shape
     token_bytes = _stored_bytes(kernels.recipe.activations, 1, depth)
-    weight_bytes = _stored_bytes(kernels.weights, shape.columns, depth)
+    stored_bytes = _stored_bytes(kernels.weights, shape.columns, depth)
+    weight_bytes = _RESULT_BYTES * shape.columns * depth if tactic.decodes_first else stored_bytes
     row_tiles = load.row_tiles(shape.rows)
     column_tiles = tactic.config.column_tiles(columns, gated)
     tiles = row_tiles * column_tiles
@@ -125,7 +127,7 @@ def _gemm(
     if shape.row_step < shape.rows:
         multiplied = min(max(filled + shape.row_step / 2, shape.row_step), shape.rows)
         multiplied += hardware.decoded_row * (shape.rows - multiplied)
-    packing = kernels.spec.packing
+    packing = tactic.config.spec.packing
     decoding = DECODE_COSTS.get(packing.family, 1) * shape.columns * depth / hardware.decode_rate if packing else 0
 
     # One tile's use of what the blocks of a multiprocessor share, and what it must do one after another.
@@ -146,6 +148,8 @@ def _gemm(
     refills = (weight_bytes + shape.rows * token_bytes) / tactic.config.shared.total_bytes
     last_tile = storing + refills * costs.drain  # Nothing overlaps its end.
     us = _norm(costs.softness, moved / costs.memory_rate, busiest) + last_tile
+    if tactic.decodes_first:
+        us += load.active_experts * column_tiles * (stored_bytes + weight_bytes) / costs.memory_rate
     return us, tiles / (hardware.multiprocessors * shape.blocks_per_sm)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from emulate.accumulators import FLOAT32_FMA
-from emulate.architectures import ARCHITECTURES, ARCHITECTURES_WITH_RECIPES
+from emulate.architectures import ARCHITECTURES
 from emulate.checks import one_of
 from emulate.formats import PRESETS, Format, resolve_format
 from emulate.formats.ggml import TYPE_NAMES
@@ -46,8 +46,6 @@ def entries(arch: str) -> tuple[GemmKernels, ...]:
 @lru_cache(maxsize=1024)
 def entries_for(arch: str, weights: Format) -> tuple[GemmKernels, ...]:
     """Any weights can be decoded. The tensor cores take only presets as they are, whose layouts the loaders know."""
-    if arch not in ARCHITECTURES_WITH_RECIPES:
-        return ()
     target = target_named(arch)
     name = next((name for name, preset in PRESETS.items() if weights in preset.stored_forms), None)
     own = [PRESETS[name].activation] if name else []
@@ -56,7 +54,7 @@ def entries_for(arch: str, weights: Format) -> tuple[GemmKernels, ...]:
     for index, recipe in enumerate(dict.fromkeys(resolve_recipe(option, weights, arch) for option in options)):
         spec = GemmSpec.of(gemm_arithmetic(weights, recipe))
         is_known = spec.decoded or (name is not None and (index == 0 or recipe.activations in own))
-        if is_known and has_kernel(target, spec):
+        if is_known and recipe.accumulator != FLOAT32_FMA and has_kernel(target, spec):
             label = (name or str(weights)) + (f"+{recipe.activations}" if index else "")
             found.append(GemmKernels(arch, label, weights, recipe, spec, tactics_of(target, spec)))
     return tuple(found)
@@ -76,8 +74,7 @@ def refusal(arch: str, weights: Format, recipe: Recipe | None = None) -> str | N
     offered = [resolve_recipe(None, weights, arch)] if weights in _FMA_WEIGHTS else []
     offered += [entry.recipe for entry in entries_for(arch, weights)]
     if not offered:
-        others = ", ".join(presets_with_kernels(arch))
-        return f"no kernel takes weights in {weights} on {arch}" + f"; there are kernels for {others}" * bool(others)
+        return f"no kernel takes weights in {weights} on {arch}; there are kernels for {', '.join(PRESETS)}"
     recipe = resolve_recipe(recipe, weights, arch)
     if recipe not in offered:
         listed = " or ".join(f"'{each}'" for each in offered)
@@ -99,10 +96,10 @@ def names(arch: str | None = None, format: str | Format | None = None) -> tuple[
     """What `tactic=` takes on an architecture, for weights in a format. None stands for any but GGUF's types."""
     weights = None if format is None else resolve_format(format)
     if arch is not None:
-        one_of("arch", arch, ARCHITECTURES if weights in _FMA_WEIGHTS else ARCHITECTURES_WITH_RECIPES)
+        one_of("arch", arch, ARCHITECTURES)
     found = (
         entry
-        for each in (ARCHITECTURES_WITH_RECIPES if arch is None else [arch])
+        for each in (ARCHITECTURES if arch is None else [arch])
         for entry in (entries(each) if weights is None else entries_for(each, weights))
     )
     on_tensor_cores = dict.fromkeys(name for entry in found for name in entry.tactics)

@@ -2,23 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
-from ptx.gemm.config import GemmConfig, TileShape
+from ptx.gemm.config import GemmConfig, Loader, TileShape
 from ptx.gemm.decoders.packing import Packing
-from ptx.gemm.mainloops import configure, with_most_stages
+from ptx.gemm.mainloops import configure, mainloop_for, with_most_stages
 from ptx.gemm.spec import GemmSpec
 from ptx.targets import Target
 
 _AS_MANY_AS_FIT = 0  # Stages.
 _SLAB_BYTES_OF_SMALL_CODES = 112  # Of a row: codes of 6 bits, and their header.
 _FEW_ROUTER_TOKENS = 128
+SCRATCH = "scratch"
+_TRIED_ON_HOPPER = "narrow16", "wide"
 
 
 class Tactic(NamedTuple):
     name: str
     config: GemmConfig
     sorts: bool = True  # If not, each slot is a group of one row.
+    decodes_first: bool = False  # Whether the weights are decoded into scratch, for a configuration that takes bf16.
+    by_default: bool = True  # If not, it runs only where it is forced or tuned.
 
 
 def _swapped(rows: int, columns: int, depth: int, blocks_per_sm: int = 1, stages: int = _AS_MANY_AS_FIT) -> TileShape:
@@ -92,6 +97,8 @@ def _tcgen05_tiles(spec: GemmSpec) -> dict[str, TileShape]:
 
 def _mma_sync_tiles(spec: GemmSpec) -> dict[str, TileShape]:
     k_block = spec.k_block
+    if spec.decoded:
+        return _decoding_warp_tiles(spec)
     narrowest = _swapped(16, 64, k_block, blocks_per_sm=2)
     return {
         "unsorted": narrowest,
@@ -101,6 +108,18 @@ def _mma_sync_tiles(spec: GemmSpec) -> dict[str, TileShape]:
         "wide64": _wide(64, 128, k_block),
         "wide": _wide(128, 128, k_block),
     }
+
+
+def _decoding_warp_tiles(spec: GemmSpec) -> dict[str, TileShape]:
+    """Two stages of each fit in 99 KiB, whatever the codes."""
+    slab = spec.k_block
+    tiles = {
+        "unsorted": _swapped(8, 64, slab, blocks_per_sm=2),
+        "narrow16": _swapped(16, 64, slab, blocks_per_sm=2),
+        "narrow32": _swapped(32, 128, slab),
+        "wide": replace(_swapped(64, 128, slab), row_step=16),
+    }
+    return {name: replace(shape, by_warp=True) for name, shape in tiles.items()}
 
 
 class _Offer(NamedTuple):
@@ -116,27 +135,39 @@ _OFFERS = {
 
 
 def tactics_of(target: Target, spec: GemmSpec) -> dict[str, Tactic]:
-    """One mainloop has the same names for every GEMM."""
-    tiles = _offer(target).tiles(spec)
-    return {
-        name: Tactic(name, _configured(target, spec, shape), sorts=not name.startswith("unsorted"))
+    tiles = _OFFERS[mainloop_for(target, spec)].tiles(spec)
+    if spec.promoted and not target.specific:  # Where registers cannot change hands, the partial sums would spill.
+        tiles["wide"] = tiles["wide64"]
+    tactics = [
+        Tactic(name, _configured(target, spec, shape), sorts=not name.startswith("unsorted"))
         for name, shape in tiles.items()
-    }
+    ]
+    if spec.decoded and spec.tokens == "bf16":
+        plain = GemmSpec(tokens="bf16", weights="bf16", weight_global_scales=spec.weight_global_scales)
+        config = _configured(target, plain, _OFFERS[target.mainloop].tiles(plain)["wide"])
+        # Only `wgmma` keeps the tensor cores busy while its warps decode.
+        tactics.append(Tactic(SCRATCH, config, decodes_first=True, by_default=not target.has_wgmma))
+    if target.has_wgmma and spec.token_bits == 16:
+        # The kernels of earlier GPUs give Hopper's bits on Hopper, so they can be tried there.
+        for name in _TRIED_ON_HOPPER:
+            config = _configured(target, spec, _mma_sync_tiles(spec)[name], "mma_sync", "cp_async")
+            tactics.append(Tactic(f"mma_sync_{name}", config, by_default=False))
+    return {tactic.name: tactic for tactic in tactics}
 
 
 def router_config(target: Target, spec: GemmSpec, tokens: int) -> GemmConfig:
-    offer = _offer(target)
+    offer = _OFFERS[target.mainloop]
     shape = offer.router_tile(spec.k_block) if tokens > _FEW_ROUTER_TOKENS else offer.tiles(spec)["unsorted"]
     return _configured(target, spec, shape)
 
 
-def _offer(target: Target) -> _Offer:
-    if target.mainloop is None:
-        raise ValueError(f"no kernel uses the tensor cores of {target.name}")
-    return _OFFERS[target.mainloop]
+@cache
+def backward_config(target: Target, spec: GemmSpec) -> GemmConfig:
+    return _configured(target, spec, _OFFERS[mainloop_for(target, spec)].tiles(spec)["wide"])
 
 
-def _configured(target: Target, spec: GemmSpec, shape: TileShape) -> GemmConfig:
-    if shape.stages == _AS_MANY_AS_FIT:
-        return with_most_stages(configure(target, spec, replace(shape, stages=1)))
-    return configure(target, spec, shape)
+def _configured(
+    target: Target, spec: GemmSpec, shape: TileShape, mainloop: str | None = None, loader: Loader | None = None
+) -> GemmConfig:
+    config = configure(target, spec, replace(shape, stages=shape.stages or 1), mainloop=mainloop, loader=loader)
+    return with_most_stages(config) if shape.stages == _AS_MANY_AS_FIT else config

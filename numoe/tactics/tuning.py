@@ -61,6 +61,11 @@ def tuned_tactics(device: Device, problem: Problem, source: str) -> set[str]:
     return {winners[max(below)], winners[min(above)]} if below and above else set()
 
 
+def ever_tuned() -> set[str]:
+    """Every tactic that the file names."""
+    return {entry.tactic for entries in _entries().values() for entry in entries}
+
+
 def why_missed(entry: Entry | None, device: Device, source: str) -> str | None:
     if entry is None:
         return "damaged, or of another version"

@@ -5,3 +5,6 @@ from .assertions import replay as replay
 from .bits import assert_same_bits as assert_same_bits
 from .synthetic import synthetic_layer as synthetic_layer
 from .synthetic import synthetic_tokens as synthetic_tokens
+from .traces import diff as diff
+from .traces import load_trace as load_trace
+from .traces import save_trace as save_trace

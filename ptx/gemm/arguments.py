@@ -1,6 +1,6 @@
 """The arguments of a grouped GEMM, the same for every architecture and tile."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ptx.device import Pointer, Stride
 from ptx.tensor_map import TensorMap
@@ -112,7 +112,41 @@ class StridedOperands(NamedTuple):
     tokens: Tokens
 
 
-Operands = MappedOperands | StridedOperands
+class MappedSquares(NamedTuple):
+    """As `MappedOperands`, for MN-major weights. A second matrix takes over at a byte of the tokens."""
+
+    first: TensorMap
+    second: TensorMap
+    weights: Weights
+    tokens: Tokens
+    tokens_are_mapped: int
+    token_map: TensorMap
+    second_from: int
+
+
+class StridedSquares(NamedTuple):
+    """As `MappedSquares`, with no tensor map. Each matrix has `depth` of K, and is followed by zeros."""
+
+    first: StridedCodes
+    second: StridedCodes
+    weights: Weights
+    tokens: Tokens
+    second_from: int
+    depth: int
+
+
+class RaggedOperands(NamedTuple):
+    """Where groups cut K, both operands have a row for each place in K. The tokens' sources gather one of the two."""
+
+    address: Pointer  # Of the weights.
+    stride: int
+    gathers_weights: int
+    weights: Weights
+    tokens: Tokens
+
+
+Mapped = MappedOperands | MappedSquares
+Operands = Mapped | StridedOperands | StridedSquares | RaggedOperands
 
 
 class Results(NamedTuple):
@@ -122,3 +156,7 @@ class Results(NamedTuple):
     row_stride: Stride
     part_stride: Stride  # To the second matrix's columns, or to the next group's sums where groups cut K.
     scales: Scales
+
+
+Outputs: TypeAlias = Any
+"""A kernel's last parameter, which only its epilogue reads: `Results`, or a NamedTuple of the epilogue's own."""

@@ -12,6 +12,7 @@ from ptx.targets import Target
 
 FRAGMENT_ROWS = 16  # Of the M side, in one warp's fragment of sums.
 WORD_SCALES = 4  # Byte scales travel in words of neighbours along K.
+SCALE_ROW_BITS = 7  # 128 rows of weights share a float scale.
 _WARP, _WARPGROUP_WARPS = 32, 4
 _TILE_ALIGNMENT = 8 * SWIZZLE_BYTES
 
@@ -25,7 +26,7 @@ TILE = 32
 PANEL_SCALES = 48  # The weights' float32 scales.
 HEADER_BYTES = 64
 
-Loader = Literal["tma", "cp_async", "strips"]
+Loader = Literal["tma", "cp_async"]
 
 
 @dataclass(frozen=True)

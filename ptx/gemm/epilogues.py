@@ -2,18 +2,18 @@
 
 from typing import NamedTuple, Protocol
 
-from ptx.gemm.arguments import Results, Weights
+from ptx.gemm.arguments import Outputs, Results, Weights
 from ptx.gemm.config import GemmConfig
 from ptx.gemm.fragments import QUAD_COLUMNS, RUN, Runs
 from ptx.instructions.arithmetic import PACK
-from ptx.instructions.memory import guarded_storer, store_4_words_if, store_float_if, store_half_if
+from ptx.instructions.memory import guarded_storer, store_4_floats_if, store_4_words_if, store_float_if, store_half_if
 from ptx.instructions.threads import lane_index
 from ptx.language import Floats, b32, device_function, each, evens, flatten, int32, nothing, odds, only_value, select
 
 
 class WideEpilogue(Protocol):
     def __call__(
-        self, first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, results: Results, /
+        self, first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, results: Outputs, /
     ) -> None:
         """Takes one row's sums in a pair of panels; pairs count across tiles. All lanes call it, `live` or not."""
 
@@ -66,22 +66,28 @@ def _store_neighbours(config: GemmConfig) -> DecodedEpilogue:
 
 
 def _store_runs(config: GemmConfig) -> WideEpilogue:
-    pack = PACK[config.spec.result]
+    rounds = config.spec.result in PACK
+    pack = PACK.get(config.spec.result, nothing)
+    itemsize = 2 if rounds else 4
     panel_columns = config.panel_columns
     offsets = run_offsets(config)
 
     @device_function
     def store_run(run: Floats, offset: int, address: int, columns_left: int, live: bool) -> None:
-        store_4_words_if(address + 2 * offset, each(pack, evens(run), odds(run)), live & (offset < columns_left))
+        if rounds:
+            store_4_words_if(address + 2 * offset, each(pack, evens(run), odds(run)), live & (offset < columns_left))
+        else:
+            store_4_floats_if(address + 4 * offset, run[:4], live & (offset < columns_left))
+            store_4_floats_if(address + 4 * offset + 16, run[4:], live & (offset < columns_left))
 
     @device_function
     def epilogue(
         first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, results: Results
     ) -> None:
         column = int32((2 * panel_columns * pair >> weights.gated) + RUN * (lane_index() & 3))
-        address = results.address + row * results.row_stride + 2 * column
+        address = results.address + row * results.row_stride + itemsize * column
         each(store_run, first, offsets, address, int32(weights.columns - column), live)
-        address += select(weights.gated, results.part_stride, 2 * panel_columns)
+        address += select(weights.gated, results.part_stride, itemsize * panel_columns)
         column += select(weights.gated, 0, panel_columns)
         each(store_run, second, offsets, address, int32(weights.columns - column), live)
 
@@ -89,7 +95,7 @@ def _store_runs(config: GemmConfig) -> WideEpilogue:
 
 
 def _store_each_sum(config: GemmConfig) -> SwappedEpilogue:
-    by_group = config.spec.ragged == "K" or config.spec.split_k > 0
+    by_group = config.spec.split_k > 0
     rounds = config.spec.result in PACK
     pack = PACK.get(config.spec.result, nothing)
 

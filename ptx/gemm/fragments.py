@@ -79,6 +79,13 @@ runs_by_token = arrangement(
 )
 """A WideFragment's values, as the `Runs` of each of the thread's two tokens."""
 
+by_eights = arrangement(
+    lambda values: [
+        range(first + at, first + _QUAD_VALUES, 4) for first in range(0, values, _QUAD_VALUES) for at in range(4)
+    ]
+)
+"""A fragment's values in fours that lie 8 columns apart. In a `flatten` of these, the same call puts them back."""
+
 a_fragments = arrangement(
     lambda pairs: [[pair, pairs // 2 + pair, pair + 1, pairs // 2 + pair + 1] for pair in range(0, pairs // 2, 2)]
 )

@@ -6,6 +6,7 @@ what `tcgen05.cp` takes, and it gives `mma.sync` the scales of four instructions
 
 from ptx.instructions.arithmetic import quotient
 from ptx.instructions.operand_types import SWIZZLE_BYTES
+from ptx.instructions.wgmma import SQUARE_BYTES, SQUARE_SIDE
 from ptx.language import device_function, int32
 
 
@@ -13,6 +14,12 @@ from ptx.language import device_function, int32
 def swizzled(row: int, byte: int) -> int:
     """Where a byte of a row lies in a tile."""
     return row * SWIZZLE_BYTES + (byte ^ (row & 7) << 4)
+
+
+@device_function
+def in_squares(row: int, byte: int) -> int:
+    """`swizzled` for an MN-major tile and a transposing `ldmatrix`: the row's place among 8 counts along K instead."""
+    return int32(row // SQUARE_SIDE * SQUARE_BYTES + swizzled((byte >> 1) + (row & 7), 2 * (row & SQUARE_SIDE - 8)))
 
 
 @device_function

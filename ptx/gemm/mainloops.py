@@ -13,25 +13,26 @@ _MAINLOOPS = {"wgmma": wgmma, "tcgen05": tcgen05, "mma_sync": mma_sync}
 _RESERVED_BYTES = 1024  # Of shared memory, by the driver, for each block.
 
 
+def mainloop_for(target: Target, spec: GemmSpec) -> str:
+    """The target's own if that takes the GEMM. `mma.sync` sums 16-bit types as the others do, so it can stand in."""
+    return "mma_sync" if spec.token_bits == 16 and not _MAINLOOPS[target.mainloop].takes(spec) else target.mainloop
+
+
 def has_kernel(target: Target, spec: GemmSpec) -> bool:
-    """Whether the target's own mainloop and loader take the GEMM."""
-    return target.mainloop is not None and _refusal(spec, target.mainloop, _default_loader(target, spec)) is None
+    return _refusal(spec, mainloop_for(target, spec), _default_loader(target, spec)) is None
 
 
 def configure(
     target: Target, spec: GemmSpec, shape: TileShape, *, mainloop: str | None = None, loader: Loader | None = None
 ) -> GemmConfig:
     """The mainloop and the loader are by default the target's best."""
-    mainloop = mainloop or target.mainloop
+    mainloop = mainloop or mainloop_for(target, spec)
     loader = loader or _default_loader(target, spec)
-    if mainloop is None:
-        raise ValueError(f"{target.name} has no mainloop of its own; name one of {', '.join(_MAINLOOPS)}")
     if reason := _refusal(spec, mainloop, loader):
         raise ValueError(f"no kernel has {spec}: {reason}")
-    config = _MAINLOOPS[mainloop].configure(target, spec, shape, loader)
-    if spec.weight_major == "MN" and config.permuted:
-        raise ValueError("MN-major weights cannot be permuted on their way in, so they need a tile with swap_ab")
-    return config
+    if spec.weight_major == "MN" and shape.swap_ab:
+        raise ValueError("MN-major weights need a wide tile")
+    return _MAINLOOPS[mainloop].configure(target, spec, shape, loader)
 
 
 def with_most_stages(config: GemmConfig) -> GemmConfig:
@@ -41,9 +42,7 @@ def with_most_stages(config: GemmConfig) -> GemmConfig:
 
 
 def _default_loader(target: Target, spec: GemmSpec) -> Loader:
-    if spec.decoded:
-        return "strips"
-    return "tma" if target.has_tma and spec.weight_major == "K" else "cp_async"
+    return "tma" if target.has_tma and spec.ragged == "M" else "cp_async"
 
 
 def _refusal(spec: GemmSpec, mainloop: str, loader: Loader) -> str | None:
@@ -51,8 +50,10 @@ def _refusal(spec: GemmSpec, mainloop: str, loader: Loader) -> str | None:
         return "no loader multicasts to a cluster"
     if spec.ragged == "K" and spec.weight_major == "K":
         return "groups cut K anywhere, so K cannot be a dense axis"
-    if loader == "tma" and spec.weight_major == "MN":
-        return "the TMA loader takes only K-major weights"
-    if loader == "cp_async" and spec.scale is not None:
-        return "the cp.async loader brings no scales of weights"
+    if spec.weight_major == "MN" and (spec.token_bits != 16 or spec.decoded):
+        return "tensor cores take only 16-bit types MN-major"
+    if loader == "tma" and spec.ragged == "K":
+        return "TMA cannot gather K"
+    if loader == "cp_async" and spec.block_scaled:
+        return "the cp.async loader brings no byte scales of weights"
     return None if _MAINLOOPS[mainloop].takes(spec) else f"the {mainloop} mainloop does not multiply those"

@@ -7,7 +7,7 @@ from ptx.gemm.arguments import Groups, Tokens
 from ptx.gemm.scheduler import Tile
 from ptx.gemm.spec import GemmSpec
 from ptx.instructions.arithmetic import larger, smaller
-from ptx.instructions.memory import load_int
+from ptx.instructions.memory import load_int_if
 from ptx.language import device_function, int32, int64, select
 
 
@@ -29,8 +29,8 @@ def ragged_axis(spec: GemmSpec) -> RaggedAxis:
     def between_offsets(tile: Tile, tokens: Tokens, groups: Groups) -> Tile:
         address = groups.offsets + tile.group * groups.offset_stride
         depth = int32(tokens.k_bytes // element_bytes)
-        start = smaller(larger(load_int(address), 0), depth)
-        end = smaller(load_int(address + groups.offset_stride), depth)
+        start = smaller(larger(load_int_if(0, address, groups.offsets != 0), 0), depth)
+        end = smaller(load_int_if(depth, address + groups.offset_stride, groups.offsets != 0), depth)
         # A tile needs a stage to be announced in. An empty group gets the place before the first, which loads as zero.
         empty = end <= start
         start = select(empty, int32(-1), start)

@@ -20,10 +20,11 @@ class GemmSpec:
     packing: how weights lie in memory if they are decoded. `weights` is then what they are decoded to.
     promoted: whether each k-block's sum starts from zero, and is scaled and added to a float32 total.
     token_block_scales: whether the tokens have a float32 scale for each k-block.
-    token_global_scales: whether the epilogue multiplies by a scale for each token.
+    token_global_scales: whether the epilogue multiplies by a scale for each token, and by the weights' own.
+    weight_global_scales: whether it does so by the weights' alone. Only wide tiles need to be told.
     result: the dtype that sums are rounded to.
     ragged: the axis that the groups cut. For "K", each group gives a whole [M, N], as a weight's gradient does.
-    weight_major: "K", or "MN" for weights that are dense along N.
+    weight_major: "K", or "MN" for weights that are dense along N. Two such matrices follow each other along K.
     split_k: if not 0, each group is all the rows and sums the next so many of K.
     cluster: how many blocks share their loads.
     """
@@ -38,6 +39,7 @@ class GemmSpec:
     promoted: bool = False
     token_block_scales: bool = False
     token_global_scales: bool = False
+    weight_global_scales: bool = False
     result: str = "bfloat16"
     ragged: Literal["M", "K"] = "M"
     weight_major: Literal["K", "MN"] = "K"
@@ -58,7 +60,8 @@ class GemmSpec:
             result=arithmetic.result_dtype.name,
         )
         if arithmetic.decoded_to:
-            return replace(spec, packing=packing_for(weights, arithmetic.decoded_to))
+            packing = packing_for(weights, arithmetic.decoded_to)
+            return replace(spec, packing=packing, weight_global_scales=weights.global_scale is not None)
         block = weights.block[1] if weights.block else 0
         block = block if arithmetic.scaling is Scaling.PROMOTED else min(block, _MX_BLOCK)
         return replace(spec, packed=weights.codes_per_byte > 1, scale=weights.scale, block=block)

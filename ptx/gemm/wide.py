@@ -2,18 +2,30 @@
 
 from typing import NamedTuple, Protocol
 
-from ptx.gemm.arguments import Operands, PerRow, Results, Weights
+from ptx.gemm.arguments import Operands, Outputs, PerRow, Results, Weights
 from ptx.gemm.config import PANEL_SCALES, GemmConfig
 from ptx.gemm.epilogues import WideEpilogue, run_offsets
-from ptx.gemm.fragments import RUN, WideFragment, for_each_m_row, for_each_n_row, runs_by_token
+from ptx.gemm.fragments import RUN, WideFragment, by_eights, for_each_m_row, for_each_n_row, runs_by_token
 from ptx.gemm.loaders.tokens import global_scale_of
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
 from ptx.gemm.tables import read_per_row
 from ptx.instructions.arithmetic import add, fma, multiply
 from ptx.instructions.memory import load_shared_2_floats, load_shared_float
-from ptx.instructions.threads import float_from_lane, lane_index
-from ptx.language import Floats, device_function, each, flatten, float32, in_groups_of, int32, repeated, select
+from ptx.instructions.threads import float_from_lane, lane_index, transposed_in_quad
+from ptx.language import (
+    Floats,
+    bits_of,
+    device_function,
+    each,
+    flatten,
+    float32,
+    from_bits,
+    in_groups_of,
+    int32,
+    repeated,
+    select,
+)
 
 PanelPair = tuple[WideFragment, WideFragment]
 
@@ -49,7 +61,7 @@ class Finish(Protocol):
         pair: int,
         tile: Tile,
         operands: Operands,
-        results: Results,
+        results: Outputs,
     ) -> None:
         """Applies global scales and biases, and calls the epilogue for each of the thread's two rows."""
 
@@ -57,6 +69,13 @@ class Finish(Protocol):
 @device_function
 def promote(sums: WideFragment, partial: Floats, scales: WideFragment) -> WideFragment:
     return WideFragment(each(fma, partial, scales.values, sums.values))
+
+
+@device_function
+def _as_if_permuted(sums: WideFragment) -> WideFragment:
+    """MN-major weights cannot be permuted on their way in, so a quad's threads trade their sums instead."""
+    traded = each(transposed_in_quad, by_eights(each(bits_of, sums.values)))
+    return WideFragment(each(from_bits, flatten(by_eights(traded))))
 
 
 def scale_reader(config: GemmConfig) -> ReadScales:
@@ -87,7 +106,10 @@ def _read_term(offset: int, column: int, table: PerRow, expert: int, columns: in
 
 def finisher(config: GemmConfig, epilogue: WideEpilogue) -> tuple[LoadGlobalScales, Finish]:
     offsets = run_offsets(config)
-    is_scaled = config.spec.token_global_scales
+    scales_tokens = config.spec.token_global_scales
+    is_scaled = scales_tokens or config.spec.weight_global_scales
+    permuted = config.permuted
+    by_group = config.spec.ragged == "K"
     run_of = repeated(RUN)
 
     @device_function
@@ -99,6 +121,8 @@ def finisher(config: GemmConfig, epilogue: WideEpilogue) -> tuple[LoadGlobalScal
         table = select(panel & weights.gated, weights.second.global_scales, weights.first.global_scales)
         column = int32((panel >> weights.gated) * config.panel_columns + RUN * (lane_index() & 15))
         of_weights = each(_read_term, _WITHIN_RUN, column, table, tile.expert, weights.columns, 1.0)
+        if not scales_tokens:
+            return GlobalScales((float32(1), float32(1)), of_weights)
         return GlobalScales(each(global_scale_of, (row, int32(row + _LOWER_ROW)), tile, operands.tokens), of_weights)
 
     @device_function
@@ -138,10 +162,14 @@ def finisher(config: GemmConfig, epilogue: WideEpilogue) -> tuple[LoadGlobalScal
 
     @device_function
     def finish(
-        sums: PanelPair, scales: GlobalScales, row: int, pair: int, tile: Tile, operands: Operands, results: Results
+        sums: PanelPair, scales: GlobalScales, row: int, pair: int, tile: Tile, operands: Operands, results: Outputs
     ) -> None:
         weights = operands.weights
-        if is_scaled or weights.first.biases.address | weights.second.biases.address:
+        if not permuted:
+            sums = each(_as_if_permuted, sums)
+        if by_group:
+            results = Results(results.address + tile.group * results.part_stride, *results[1:])
+        elif is_scaled or weights.first.biases.address | weights.second.biases.address:
             sums = each(adjust, sums, (0, 1), pair, scales, tile, weights)
         rows = int32(tile.first_row + row), int32(tile.first_row + row + _LOWER_ROW)
         live = row < tile.rows, row + _LOWER_ROW < tile.rows

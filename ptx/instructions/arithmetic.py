@@ -1,6 +1,6 @@
 """Arithmetic and conversions. Every float operation names its rounding, so that the assembler cannot fuse two."""
 
-from ptx.language import b16, b32, device_function, f32, from_bits, instruction, registers
+from ptx.language import b16, b32, device_function, f32, from_bits, instruction, only_where, registers
 
 add = instruction("add.rn.f32 $0, $1, $2;", f32, f32, f32, pure=True)
 subtract = instruction("sub.rn.f32 $0, $1, $2;", f32, f32, f32, pure=True)
@@ -26,10 +26,14 @@ highest_bit = instruction("bfind.u32 $0, $1;", b32, b32, pure=True)  # -1 where 
 # The first argument goes to the low half, which is the lower address.
 pack_bf16 = instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", b32, f32, f32, pure=True)
 pack_fp16 = instruction("cvt.rn.f16x2.f32 $0, $2, $1;", b32, f32, f32, pure=True)
-pack_e4m3 = instruction("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;", b16, f32, f32, pure=True)
 join_halves = instruction("mov.b32 $0, {$1, $2};", b32, b16, b16, pure=True)
-e4m3_to_fp16_pair = instruction("cvt.rn.f16x2.e4m3x2 $0, $1;", b32, b16, pure=True)
-bf16_pair_product = instruction("mul.rn.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True)
+bf16_pair_product = only_where(
+    lambda target: target.multiplies_bf16_pairs,
+    instruction("mul.rn.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True),
+    instruction(
+        "{\n.reg .b32 zeros;\nmov.b32 zeros, 0x80008000;\nfma.rn.bf16x2 $0, $1, $2, zeros;\n}", b32, b32, b32, pure=True
+    ),
+)
 bf16_pair_fma = instruction("fma.rn.bf16x2 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)
 mask_and_set = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", b32, b32, b32, b32, pure=True)  # a & b | c
 larger_halves = instruction("max.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True)

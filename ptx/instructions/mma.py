@@ -9,6 +9,7 @@ COLUMNS = 8
 
 # Lanes 8i to 8i + 7 each name 16 bytes in shared memory, which become register i of the warp.
 _load_matrices = instruction("ldmatrix.sync.aligned.m8n8.x4.shared.b16 $0, [$1];", registers(b32, 4), b32)
+_load_transposed = instruction("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 $0, [$1];", registers(b32, 4), b32)
 _load_nibbles = instruction("ldmatrix.sync.aligned.m8n16.x4.shared.b8x16.b4x16_p64 $0, [$1];", registers(b32, 4), b32)
 
 
@@ -23,9 +24,9 @@ def _load_padded_fp4(address: int) -> Words:
     return each(_centred, _load_nibbles(address))
 
 
-def fragment_loader(padded_fp4: bool) -> Operation:
+def fragment_loader(padded_fp4: bool, transposed: bool = False) -> Operation:
     """`words = load(address)`"""
-    return _load_padded_fp4 if padded_fp4 else _load_matrices
+    return _load_padded_fp4 if padded_fp4 else _load_transposed if transposed else _load_matrices
 
 
 @cache

@@ -1,6 +1,6 @@
 """Where a thread is, and how lanes, warps and neighbouring kernels meet. Warp-wide operations need all 32 lanes."""
 
-from ptx.language import Operation, b32, device_function, f32, instruction, int32, only_where, pred, select
+from ptx.language import Operation, Words, b32, device_function, f32, instruction, int32, only_where, pred, select
 
 WARP = 32
 WARPGROUP = 128
@@ -14,6 +14,7 @@ lanes_below = instruction("mov.u32 $0, %lanemask_lt;", b32, pure=True)
 from_lane = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", b32, b32, b32)
 float_from_lane = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", f32, f32, b32)
 exchange = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", f32, f32, b32)  # With lane ^ distance.
+_exchange_word = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", b32, b32, b32)
 _from_below = instruction("shfl.sync.up.b32 $0, $1, $2, 0, -1;", b32, b32, b32)
 ballot = instruction("vote.sync.ballot.b32 $0, $1, -1;", b32, pred)
 lanes_with_same = instruction("match.any.sync.b32 $0, $1, -1;", b32, b32)
@@ -41,6 +42,24 @@ def set_registers(change: str, count: int) -> Operation:
 def warp_index() -> int:
     # The shuffle tells the assembler that all lanes agree, so it can use uniform registers.
     return from_lane(thread_index() >> 5, 0)
+
+
+@device_function
+def _trade(first: int, second: int, distance: int) -> tuple[int, int]:
+    """The lower lane's second word for the upper lane's first."""
+    is_upper = lane_index() & distance != 0
+    received = _exchange_word(select(is_upper, first, second), distance)
+    return select(is_upper, received, first), select(is_upper, second, received)
+
+
+@device_function
+def transposed_in_quad(words: Words) -> Words:
+    """Lane q's word i becomes lane i's word q, among each four lanes."""
+    first, second = _trade(words[0], words[1], 1)
+    third, fourth = _trade(words[2], words[3], 1)
+    first, third = _trade(first, third, 2)
+    second, fourth = _trade(second, fourth, 2)
+    return first, second, third, fourth
 
 
 @device_function

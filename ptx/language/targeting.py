@@ -5,27 +5,38 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.cuda import cgutils, types
+from numba.cuda import cgutils
 
 from ptx.language.operations import WORD, Emit, Operation
 from ptx.targets import TARGETS, Target
 
 
-def only_where(has_it: Callable[[Target], bool], operation: Operation) -> Operation:
-    """An operation without a result, which is left out of the kernels of any target whose record lacks it."""
+def only_where(has_it: Callable[[Target], bool], operation: Operation, otherwise: Operation | None = None) -> Operation:
+    """An operation that gives way to another on any target whose record lacks it. One without a result needs none."""
     capabilities = [target.capability for target in TARGETS.values() if has_it(target)]
 
     def resolve(*given: Any) -> tuple[Any, Emit]:
-        _, emit_operation = operation.resolve(*given)
+        result, emit_operation = operation.resolve(*given)
 
         def emit(context: Any, builder: ir.IRBuilder, values: Sequence[ir.Value]) -> ir.Value:
             arch = _cuda_arch(builder)
             matches = [builder.icmp_signed("==", arch, WORD(100 * major + 10 * minor)) for major, minor in capabilities]
-            with builder.if_then(reduce(builder.or_, matches)):
-                emit_operation(context, builder, values)
-            return context.get_dummy_value()
+            if otherwise is None:
+                with builder.if_then(reduce(builder.or_, matches)):
+                    emit_operation(context, builder, values)
+                return context.get_dummy_value()
+            other_result, emit_other = otherwise.resolve(*given)
+            value = cgutils.alloca_once(builder, context.get_value_type(result))
+            with builder.if_else(reduce(builder.or_, matches)) as (has, lacks):
+                with has:
+                    builder.store(emit_operation(context, builder, values), value)
+                with lacks:
+                    builder.store(
+                        context.cast(builder, emit_other(context, builder, values), other_result, result), value
+                    )
+            return builder.load(value)
 
-        return types.none, emit
+        return result, emit
 
     return Operation(operation.__name__, resolve)
 

@@ -11,7 +11,7 @@ from numoe.testing import faults
 from tests.docs.pages import FENCED, PAGES, python_blocks, text_of
 from tests.docs.stand_ins import GGUF_FILE, GRANITE, save_gguf, save_granite
 
-MODULES = {"torch": "torch", "transformers": "transformers", "cuda-extra": "numba_cuda"}
+MODULES = {"torch": "torch", "transformers": "transformers", "triton": "triton", "cuda-extra": "numba_cuda"}
 NEEDS = {*MODULES, "gpu", "hub", "gguf-file"}
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 

@@ -22,6 +22,7 @@ _CLASSES = {  # By name, since each needs libraries of its own.
     "humming": "humming_kernels:HummingPeer",
 }
 NAMES = tuple(_CLASSES)
+IN_TRAINING = ("torch", "sonicmoe")  # See `numoe.bench.training`.
 WITHOUT_COMPILING = {"torch", "per_expert"}
 BY_FORMAT: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("fp8_block", "bf16", "fp16"), ("vllm", "deepgemm", "torch")),

@@ -3,12 +3,20 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from numoe.arrays.host import host_tensor
 from numoe.arrays.place import Place
 from numoe.arrays.stored import StoredMatrix
 from numoe.arrays.tensor import Encoded
+
+
+class Usage(NamedTuple):
+    backward: bool = False
+    changes_often: bool = False  # If so, packing on the host would make every step wait.
+
+
+SERVING = Usage()
 
 
 class WeightLayout(ABC):

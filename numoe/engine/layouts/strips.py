@@ -101,6 +101,10 @@ class Strips(WeightLayout):
         return codes, fields
 
 
+def packing_of(layout: WeightLayout) -> Packing | None:
+    return layout.packing if isinstance(layout, Strips) else None
+
+
 def _gguf_parts(kind: BlockType, data: np.ndarray) -> tuple[np.ndarray, Fields]:
     rows, blocks = len(data), kind.blocks(data)
     fields = {"scale": (halves_at(blocks, kind.d), kind.values)}

@@ -4,6 +4,7 @@ from numoe.fuzzing.case import Case
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.targets.experts import ExpertsCase
 from numoe.fuzzing.targets.gemm import GemmCase
+from numoe.fuzzing.targets.gradients import GradientsCase
 from numoe.fuzzing.targets.quantizer import QuantizerCase
 from numoe.fuzzing.targets.router import RouterCase
 
@@ -12,6 +13,7 @@ TARGETS: dict[str, type[Case]] = {
     "router": RouterCase,
     "quantizer": QuantizerCase,
     "grouped_gemm": GemmCase,
+    "gradients": GradientsCase,
 }
 
 

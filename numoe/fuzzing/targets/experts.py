@@ -1,7 +1,7 @@
 """The expert layer: kernel(x, experts, ids, weights) -> y."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -35,7 +35,7 @@ _FEWEST_SAMPLES = 48
 
 class ExpertsCase(Case):
     target = "experts"
-    extras = (
+    extras: ClassVar[tuple[str, ...]] = (
         *("float_scales", "wide_scales", "skipped_slots", "zero_blocks", "foreign_ids", "repeated_experts"),
         *("nonfinite_tokens", "free_weights", "wide_tokens", "outliers", "all_codes", "negative_scales"),
         *(
@@ -48,8 +48,8 @@ class ExpertsCase(Case):
             "float32_tokens",
         ),
     )
-    results = ("y",)
-    batch_arrays = ("x", "ids", "weights")
+    results: ClassVar[tuple[str, ...]] = ("y",)
+    batch_arrays: ClassVar[tuple[str, ...]] = ("x", "ids", "weights")
 
     @classmethod
     def build(cls, blueprint: Blueprint, format: str) -> Self:

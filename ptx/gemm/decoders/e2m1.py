@@ -8,7 +8,6 @@ from ptx.gemm.decoders.packing import Packing
 from ptx.instructions.arithmetic import (
     bf16_pair_fma,
     bf16_pair_product,
-    e4m3_to_fp16_pair,
     half_twice,
     larger_halves,
     mask_and_set,
@@ -17,6 +16,7 @@ from ptx.instructions.arithmetic import (
     pick_bytes,
     unpack_fp16,
 )
+from ptx.instructions.narrow_floats import e4m3_to_fp16_pair
 from ptx.language import Words, arrangement, device_function, each, flatten, int32
 
 # A code goes into bf16's sign, its two lowest exponent bits and its first mantissa bit. A product mends the bias.

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from ptx.gemm.decoders.packing import LANE_PAIRS, HeaderField, Packing
-from ptx.instructions.arithmetic import e4m3_to_fp16_pair, fma, larger, unpack_fp16
+from ptx.instructions.arithmetic import fma, larger, unpack_fp16
+from ptx.instructions.narrow_floats import e4m3_to_fp16_pair
 from ptx.language import (
     Floats,
     Words,

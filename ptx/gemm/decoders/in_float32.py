@@ -4,19 +4,9 @@ from collections.abc import Callable
 
 from ptx.gemm.decoders.fields import Decoder, float_reader, pair_reader
 from ptx.gemm.decoders.packing import Packing
-from ptx.instructions.arithmetic import (
-    add,
-    e4m3_to_fp16_pair,
-    fma,
-    join_halves,
-    multiply,
-    pack_bf16,
-    pack_e4m3,
-    pick_bytes,
-    subtract,
-    unpack_fp16,
-)
+from ptx.instructions.arithmetic import add, fma, join_halves, multiply, pack_bf16, pick_bytes, subtract, unpack_fp16
 from ptx.instructions.memory import look_up_float
+from ptx.instructions.narrow_floats import e4m3_to_fp16_pair, pack_e4m3
 from ptx.language import Floats, Words, device_function, each, evens, from_bits, odds
 
 _INTEGER_BASE = 2.0**23  # A byte in its lowest bits adds to it as an integer.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from ptx.gemm.arguments import Operands, Tokens
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
+from ptx.language import device_function
 
 
 class LoadWeights(Protocol):
@@ -14,7 +15,7 @@ class LoadWeights(Protocol):
 
 
 class LoadTokens(Protocol):
-    def __call__(self, stage: Stage, tile: Tile, operands: Operands, thread: int) -> Stage:
+    def __call__(self, stage: Stage, tile: Tile, operands: Any, thread: int) -> Stage:
         """The token warps fill in the tokens, and arrive once a thread. What a tile lacks is zeros."""
 
 
@@ -24,6 +25,11 @@ class WeightLoader(NamedTuple):
     prefetch: Callable[[Any], None]
     load: LoadWeights
     announce_end: Callable[[Stage, Tile], None]  # In an empty stage, with all its arrivals.
+
+
+@device_function
+def prefetch_nothing(operands: Operands) -> None:
+    pass  # For a loader that has no tensor map.
 
 
 class FindScales(Protocol):

@@ -17,7 +17,7 @@ def token_map(config: GemmConfig, address: int, base: int | None, rows: int, row
 def weight_map(
     config: GemmConfig, address: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[TensorMap, int]:
-    """The map of the bytes [E, N, K] of weights, and the distance between experts on its last axis."""
+    """The map of the bytes [E, N, K] of weights, or [E, K, N] if MN-major, and the experts' pitch on its last axis."""
     experts, columns, row_bytes = shape
     expert_stride, row_stride, _ = strides
     padded = config.spec.padded
@@ -25,7 +25,7 @@ def weight_map(
     if padded:  # TMA spreads only whole boxes, so such rows are followed by zeros.
         row_bytes = round_up(row_bytes, box_bytes)
     if not config.permuted:
-        box = (box_bytes, config.panel_columns, 1)
+        box = (box_bytes, config.panel_columns if config.spec.weight_major == "K" else config.shape.depth, 1)
         return TensorMap(address, 1, (row_bytes, columns, experts), (row_stride, expert_stride), box, SWIZZLE_BYTES), 1
     # The permutation takes three axes, which leaves none for the experts.
     pitch = expert_stride // (PERMUTED_ROWS * row_stride)

@@ -1,20 +1,17 @@
 """Packed weights by bulk copies, one for each strip of a stage. `decoders.packing` has their layout."""
 
+from collections.abc import Callable
+
 from ptx.gemm.arguments import StridedOperands
 from ptx.gemm.config import GemmConfig
 from ptx.gemm.decoders.packing import SLAB, STRIP_ROWS
-from ptx.gemm.loaders.hooks import WeightLoader
+from ptx.gemm.loaders.hooks import WeightLoader, prefetch_nothing
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
 from ptx.instructions import mbarrier, tma
 from ptx.instructions.arithmetic import quotient, smaller
 from ptx.instructions.threads import elect_one, sync_warp
-from ptx.language import device_function, each, int32, select
-
-
-@device_function
-def _prefetch(operands: StridedOperands) -> None:
-    return  # There is no tensor map.
+from ptx.language import Words, device_function, each, int32, select
 
 
 @device_function
@@ -24,16 +21,13 @@ def _announce_end(stage: Stage, tile: Tile) -> None:
         mbarrier.arrive(stage.landed())
 
 
-def weight_loader(config: GemmConfig) -> WeightLoader:
-    assert config.spec.packing is not None and config.target.tma_destination is not None
-    record_bytes = config.spec.packing.record_bytes
-    slab_k_bytes = SLAB * config.spec.token_bits // 8
+def strip_locator(config: GemmConfig) -> tuple[tuple[int, ...], Callable[[Tile, StridedOperands], Words]]:
+    """The numbers of a tile's strips, and `locate(tile, operands)`, which gives their addresses."""
     strips = tuple(range(config.shape.columns // STRIP_ROWS))
     in_a_panel = len(strips) // config.panels
-    load_bytes = tma.hinted_byte_loader(config.target.tma_destination)
 
     @device_function
-    def locate(strip: int, tile: Tile, operands: StridedOperands) -> int:
+    def locate_one(strip: int, tile: Tile, operands: StridedOperands) -> int:
         weights = operands.weights
         panel = tile.column_tile * config.panels + strip // in_a_panel
         codes = select(panel & weights.gated, operands.second, operands.first)
@@ -42,13 +36,27 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
         return codes.address + tile.expert * codes.expert_stride + number * STRIP_ROWS * codes.stride
 
     @device_function
+    def locate(tile: Tile, operands: StridedOperands) -> Words:
+        return each(locate_one, strips, tile, operands)
+
+    return strips, locate
+
+
+def weight_loader(config: GemmConfig) -> WeightLoader:
+    assert config.spec.packing is not None and config.target.tma_destination is not None
+    record_bytes = config.spec.packing.record_bytes
+    slab_k_bytes = SLAB * config.spec.token_bits // 8
+    strips, locate = strip_locator(config)
+    load_bytes = tma.hinted_byte_loader(config.target.tma_destination)
+
+    @device_function
     def send_for(strip: int, source: int, skipped: int, size: int, stage: Stage, policy: int) -> None:
         target = stage.operands() + strip * config.k_blocks * record_bytes
         load_bytes(target, source + skipped, size, stage.landed(), policy)
 
     @device_function
     def load(stage: Stage, tile: Tile, operands: StridedOperands) -> Stage:
-        sources = each(locate, strips, tile, operands)
+        sources = locate(tile, operands)
         policy = select(tile.alone, tma.read_once(), tma.read_again())
         slabs = quotient(tile.k_end + slab_k_bytes - 1, slab_k_bytes)
         for slab in range(0, slabs, config.k_blocks):
@@ -62,4 +70,4 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
             stage = stage.next()
         return stage
 
-    return WeightLoader(StridedOperands, 1, _prefetch, load, _announce_end)
+    return WeightLoader(StridedOperands, 1, prefetch_nothing, load, _announce_end)

@@ -1,10 +1,10 @@
-"""K-major weights by TMA, with their scales. One elected thread sends for all of a stage."""
+"""Weights by TMA, with their scales. One elected thread sends for all of a stage."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ptx.gemm.arguments import MappedOperands, Weights
-from ptx.gemm.config import PANEL_SCALES, GemmConfig
+from ptx.gemm.arguments import Mapped, MappedOperands, MappedSquares, Weights
+from ptx.gemm.config import PANEL_SCALES, SCALE_ROW_BITS, GemmConfig
 from ptx.gemm.loaders.hooks import WeightLoader
 from ptx.gemm.loaders.maps import PERMUTED_ROW_BITS
 from ptx.gemm.loaders.tokens import box_test
@@ -14,10 +14,10 @@ from ptx.instructions import mbarrier, tma
 from ptx.instructions.memory import copy_4_bytes
 from ptx.instructions.operand_types import SWIZZLE_BITS, SWIZZLE_BYTES
 from ptx.instructions.threads import elect_one, sync_warp, wait_for_previous_kernel
+from ptx.instructions.wgmma import SQUARE_BYTES, SQUARE_SIDE
 from ptx.language import Words, device_function, each, int32, nothing, select
 
 _ARRIVALS = 2  # One that expects TMA's bytes, and one after the copies of float scales.
-_SCALE_ROW_BITS = 7  # 128 rows share a float scale.
 
 
 class _Box(NamedTuple):
@@ -29,7 +29,7 @@ class _Box(NamedTuple):
 
 
 @device_function
-def _prefetch(operands: MappedOperands) -> None:
+def _prefetch(operands: Mapped) -> None:
     tma.prefetch_map(operands.first)
     tma.prefetch_map(operands.second)
 
@@ -43,14 +43,15 @@ def _announce_end(stage: Stage, tile: Tile) -> None:
 
 
 def weight_loader(config: GemmConfig) -> WeightLoader:
-    """A box is one k-block of a swap-AB tile, or one panel of a wide tile."""
+    """A box is one k-block of a swap-AB tile, one panel of a wide tile, or one square of MN-major weights."""
     spec = config.spec
     swap_ab = config.shape.swap_ab
     permuted = config.permuted
     float_scales = spec.weight_block_scales
     block_scaled = spec.block_scaled
     tile_rows = config.shape.rows
-    boxes = tuple(range(config.panels * config.k_blocks))
+    by_squares = spec.weight_major == "MN"
+    boxes = tuple(range(config.shape.columns // SQUARE_SIDE if by_squares else config.panels * config.k_blocks))
     ratio_bits = (spec.token_bits // spec.weight_bits).bit_length() - 1  # A token's bytes for each byte of weights.
     code_bytes = config.shared.weight_bytes // (2 if spec.padded else 1)  # Padding does not count.
     expected_bytes = code_bytes + block_scaled * (config.shared.metadata_bytes - config.shared.weight_scales)
@@ -65,9 +66,7 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
         second = panel & weights.gated
         column = int32((panel >> weights.gated) * config.panel_columns)
         scales = select(second, weights.second.scales, weights.first.scales)
-        scale_row = (
-            scales.address + tile.expert * scales.expert_stride + (column >> _SCALE_ROW_BITS) * scales.row_stride
-        )
+        scale_row = scales.address + tile.expert * scales.expert_stride + (column >> SCALE_ROW_BITS) * scales.row_stride
         outside = column >= weights.columns
         return _Box(select(second, second_map, first_map), column, scale_row, int32(scales.block_stride), outside)
 
@@ -87,7 +86,15 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
             copy_4_bytes(stage.metadata() + PANEL_SCALES + 4 * index, source, box.outside | (byte >= end))
 
     @device_function
-    def load(stage: Stage, tile: Tile, operands: MappedOperands) -> Stage:
+    def send_for_square(index: int, stage: Stage, tile: Tile, operands: MappedSquares, byte: int, policy: int) -> None:
+        is_second = byte >= operands.second_from
+        k = int32((byte - select(is_second, operands.second_from, 0)) >> 1)
+        place = int32(2 * tile.column_tile * config.shape.columns + index * SWIZZLE_BYTES), k, tile.expert
+        tensor_map = select(is_second, operands.second, operands.first)
+        load_box(stage.operands() + index * SQUARE_BYTES, tensor_map, place, stage.landed(), policy)
+
+    @device_function
+    def load(stage: Stage, tile: Tile, operands: Mapped) -> Stage:
         weights = operands.weights
         with_tokens = comes_by_tma(tile, operands, tile_rows)
         if with_tokens:
@@ -104,7 +111,10 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
                 stage.announce(tile)
                 token_bytes = with_tokens * tile_rows * SWIZZLE_BYTES
                 mbarrier.arrive_expecting_bytes(stage.landed(), expected_bytes + token_bytes)
-                each(send_for, boxes, located, stage, expert, byte, tile.k_end, policy)
+                if by_squares:
+                    each(send_for_square, boxes, stage, tile, operands, byte, policy)
+                else:
+                    each(send_for, boxes, located, stage, expert, byte, tile.k_end, policy)
                 if with_tokens:
                     target = int32(stage.operands() + config.shared.weight_bytes)
                     load_token_box(target, operands.token_map, (byte, tile.first_row), stage.landed(), tma.read_again())
@@ -116,7 +126,7 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
             byte = int32(byte + config.stage_k_bytes)
         return stage
 
-    return WeightLoader(MappedOperands, _ARRIVALS, _prefetch, load, _announce_end)
+    return WeightLoader(MappedSquares if by_squares else MappedOperands, _ARRIVALS, _prefetch, load, _announce_end)
 
 
 def _destination(config: GemmConfig) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ptx.gemm.arguments import MappedOperands, Operands, Tokens
+from ptx.gemm.arguments import Mapped, Operands, Tokens
 from ptx.gemm.config import GemmConfig
 from ptx.gemm.layout import swizzled
 from ptx.gemm.loaders.hooks import LoadTokens, ScaleLoader
@@ -36,7 +36,7 @@ def global_scale_of(row: int, tile: Tile, tokens: Tokens) -> float:
 
 
 @device_function
-def _is_one_box(tile: Tile, operands: MappedOperands, tile_rows: int) -> bool:
+def _is_one_box(tile: Tile, operands: Mapped, tile_rows: int) -> bool:
     return (operands.tokens_are_mapped != 0) & (tile.rows == tile_rows)
 
 

@@ -16,27 +16,29 @@ from ptx.gemm.spec import GemmSpec
 from ptx.targets import Target
 
 ATOM_ROWS = 32  # Of scales. It is also a panel's width.
+_FEW_TOKEN_WARPS = 2  # Where registers do not change hands, fewer warps leave the consumers more.
 
 
 def takes(spec: GemmSpec) -> bool:
-    return spec.weight_major == "K" and spec.on_plain_tensor_cores
+    return spec.tokens == spec.weights == "bf16" if spec.decoded else spec.on_plain_tensor_cores
 
 
 def fragments_per_warp(shape: TileShape) -> int:
     """Along M."""
-    return 2 if shape.rows > 64 else 1
+    return shape.fragments if shape.swap_ab else 2 if shape.rows > 64 else 1
 
 
 def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) -> GemmConfig:
     """A warp of a swap-AB tile has 16 rows of weights. One of a wide tile has 16 or 32 tokens and two panels."""
     panels = 1 if shape.swap_ab else ceil_div(shape.columns, ATOM_ROWS)
     fragments = (shape.columns if shape.swap_ab else shape.rows * panels // 2) // FRAGMENT_ROWS
-    registers = None
-    if fragments_per_warp(shape) > 1 and target.specific:
+    registers, loaders = None, _FEW_TOKEN_WARPS if spec.decoded else token_warps(shape)
+    if not shape.swap_ab and not target.specific:
+        loaders = _FEW_TOKEN_WARPS
+    elif not shape.swap_ab and fragments_per_warp(shape) > 1:
         registers = (192, 64) if spec.block_scaled else (200, 56)  # The producers also gather block scales.
-    warps = WarpRoles(
-        consumers=fragments // fragments_per_warp(shape), token_warps=token_warps(shape), registers=registers
-    )
+    warps = WarpRoles(consumers=fragments // fragments_per_warp(shape), token_warps=loaders, registers=registers)
+    table_bytes = spec.packing.table_bytes if spec.packing else 0
     return GemmConfig(
         target=target,
         spec=spec,
@@ -44,11 +46,12 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
         mainloop="mma_sync",
         loader=loader,
         warps=warps,
-        shared=shared_layout(spec, shape, **scale_fields(spec, shape, ATOM_ROWS, HEADER_BYTES)),
+        shared=shared_layout(spec, shape, tail_bytes=table_bytes, **scale_fields(spec, shape, ATOM_ROWS, HEADER_BYTES)),
         panels=panels,
-        permuted=not shape.swap_ab or spec.block_scaled,  # Block scales are packed once, for all tiles.
-        chunk_rows=min(shape.rows, 64),
+        # Block scales are packed once, for all tiles.
+        permuted=spec.weight_major == "K" and (not shape.swap_ab or spec.block_scaled),
+        chunk_rows=min(shape.row_step, 64),
         async_reads=False,
-        early_terms=shape.rows < 32 or not spec.promoted,
+        early_terms=shape.rows < 32 or not (spec.promoted or spec.decoded),
         atom_rows=ATOM_ROWS,
     )

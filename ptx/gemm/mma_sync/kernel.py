@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ptx.gemm import swapped, wide
-from ptx.gemm.arguments import Groups, Operands, Results
+from ptx.gemm.arguments import Groups, Operands, Outputs
 from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
+from ptx.gemm.decoding.consumer import decoding_consumer
+from ptx.gemm.decoding.mainloop import table_copier
 from ptx.gemm.epilogues import SwappedEpilogue, WideEpilogue
 from ptx.gemm.fragments import SwappedFragment, WideFragment
 from ptx.gemm.mma_sync.config import fragments_per_warp
@@ -26,18 +28,20 @@ from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.instructions.threads import lane_index, warp_index
 from ptx.language import Floats, device_function, each, flatten, float32, in_groups_of, int32, nothing, repeated
 
-Consumer = Callable[[Stage, Tile, int, Operands, Results], Stage]
+Consumer = Callable[[Stage, Tile, int, Operands, Outputs], Stage]
 
 
-def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
+def grouped_gemm(config: GemmConfig, epilogue: Any, outputs_type: Any) -> Callable[..., None]:
     warps = config.warps
     operands_type: Any
     operands_type, open_pipeline, first_schedule, load_weights, load_tokens = producers(config, warps.consumer_threads)
-    consume = _swapped_consumer(config, epilogue) if config.shape.swap_ab else _wide_consumer(config, epilogue)
+    consume = _consumer(config, epilogue)
     with_k_range = ragged_axis(config.spec).with_k_range
     take_registers, give_registers = register_handoff(config)
+    copy_table = table_copier(config)
 
-    def kernel(operands: operands_type, groups: Groups, results: Results) -> None:
+    def kernel(operands: operands_type, groups: Groups, results: outputs_type) -> None:
+        copy_table(operands.weights)
         warp = warp_index()
         stage = open_pipeline(warp, operands, groups)
 
@@ -58,6 +62,12 @@ def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
         finish_copies()
 
     return kernel
+
+
+def _consumer(config: GemmConfig, epilogue: Any) -> Consumer:
+    if config.spec.decoded:
+        return decoding_consumer(config, epilogue)
+    return _swapped_consumer(config, epilogue) if config.shape.swap_ab else _wide_consumer(config, epilogue)
 
 
 def _mainloop(
@@ -103,7 +113,7 @@ def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer
     mainloop = _mainloop(config, config.shape.rows, scales_of)
 
     @device_function
-    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
+    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Outputs) -> Stage:
         bytes_left = tile.k_bytes()
         terms = load_terms(tile, warp, operands)
         stage, sums = mainloop(stage, bytes_left, WarpRows((int32(FRAGMENT_ROWS * warp),), int32(0)))
@@ -133,14 +143,14 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
         return int32(FRAGMENT_ROWS * (warp // pairs * len(fragments) + fragment))
 
     @device_function
-    def finish_rows(sums: Floats, first_row: int, pair: int, tile: Tile, operands: Operands, results: Results) -> None:
+    def finish_rows(sums: Floats, first_row: int, pair: int, tile: Tile, operands: Operands, results: Outputs) -> None:
         first, second = by_panel(sums)
         row = int32(first_row + (lane_index() >> 2))
         scales = load_global_scales(row, pair, tile, operands)
         finish((WideFragment(first), WideFragment(second)), scales, row, pair, tile, operands, results)
 
     @device_function
-    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
+    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Outputs) -> Stage:
         bytes_left = tile.k_bytes()
         rows = each(first_row_of, fragments, warp)
         pair = int32(warp & (pairs - 1))

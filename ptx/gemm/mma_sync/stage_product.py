@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ptx.gemm.config import GemmConfig
-from ptx.gemm.layout import place_in_atom, swizzled
+from ptx.gemm.layout import in_squares, place_in_atom, swizzled
 from ptx.gemm.mma_sync.config import fragments_per_warp
 from ptx.gemm.pipeline import Stage
 from ptx.instructions import mma
 from ptx.instructions.memory import load_shared_int, loader
-from ptx.instructions.operand_types import STEP_BYTES, STEPS
+from ptx.instructions.operand_types import STEP_BYTES, STEPS, SWIZZLE_BYTES
 from ptx.instructions.threads import lane_index
 from ptx.language import Floats, Words, b32, device_function, each, flatten, fold, in_groups_of, int32, repeated
 
@@ -42,14 +42,26 @@ class _ScaleWords(NamedTuple):
     b: Words
 
 
+@device_function
+def _in_rows(first_row: int, row: int, byte: int) -> int:
+    """The swizzle repeats every 8 rows, so all fragments of a step can share the register of one address."""
+    return swizzled(row, byte) + first_row * SWIZZLE_BYTES
+
+
+@device_function
+def _in_squares(first_row: int, row: int, byte: int) -> int:
+    return in_squares(first_row + row, byte)
+
+
 def stage_product(config: GemmConfig, b_rows: int) -> Callable[[WarpSums, Stage, WarpRows], WarpSums]:
     spec = config.spec
     swap_ab = config.shape.swap_ab
     types = spec.operand_types(swap_ab)
     tiles = config.shared.weight_bytes, 0  # The tokens', and the weights'.
     a_tile, b_tile = tiles[::-1] if swap_ab else tiles
-    load_a = mma.fragment_loader(spec.padded and swap_ab)
-    load_b = mma.fragment_loader(spec.padded and not swap_ab)
+    load_a = mma.fragment_loader(spec.padded and swap_ab, spec.token_major == "MN")
+    load_b = mma.fragment_loader(spec.padded and not swap_ab, spec.weight_major == "MN")
+    a_place, b_place = (_in_rows if major == "K" else _in_squares for major in (spec.token_major, spec.weight_major))
     step = mma.step(types)
     step_bits = 8 * types.step_scales
     read_scales = _scale_reader(config, b_rows)
@@ -59,12 +71,12 @@ def stage_product(config: GemmConfig, b_rows: int) -> Callable[[WarpSums, Stage,
 
     @device_function
     def a_fragment(first_row: int, tile: int, byte: int) -> Words:
-        return load_a(int32(tile + swizzled(first_row + (lane_index() & 15), byte + (lane_index() & 16))))
+        return load_a(int32(tile + a_place(first_row, lane_index() & 15, byte + (lane_index() & 16))))
 
     @device_function
     def two_b_fragments(offset: int, first_row: int, tile: int, byte: int) -> Words:
-        row = first_row + offset + (lane_index() & 7) + (lane_index() >> 1 & 8)
-        return load_b(int32(tile + swizzled(row, byte + (lane_index() << 1 & 16))))
+        row = (lane_index() & 7) + (lane_index() >> 1 & 8)
+        return load_b(int32(tile + b_place(first_row + offset, row, byte + (lane_index() << 1 & 16))))
 
     @device_function
     def shifted(word: int, bits: int) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ptx.gemm import swapped, wide
-from ptx.gemm.arguments import Groups, Operands, Results
+from ptx.gemm.arguments import Groups, Operands, Outputs
 from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
 from ptx.gemm.epilogues import SwappedEpilogue, WideEpilogue
 from ptx.gemm.fragments import SwappedFragment, WideFragment
@@ -42,11 +42,11 @@ from ptx.language import (
 _PIECE_COLUMNS = 32  # Promoting in pieces leaves the assembler registers to spare.
 _ISSUER_ARRIVALS = 2  # The announcement, and the end of the products.
 
-Consumer = Callable[[Stage, Stage, int, Tile, int, Operands, Results], tuple[Stage, Stage]]
+Consumer = Callable[[Stage, Stage, int, Tile, int, Operands, Outputs], tuple[Stage, Stage]]
 """Takes a stage, an accumulator, the address of tensor memory, a tile and a warp. Returns the next of the first two."""
 
 
-def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
+def grouped_gemm(config: GemmConfig, epilogue: Any, outputs_type: Any) -> Callable[..., None]:
     warps = config.warps
     issuing_warp = warps.weight_warp + 2
     layout = TensorMemoryLayout.of(config.spec, config.shape)
@@ -62,7 +62,7 @@ def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
     take_registers, give_registers = register_handoff(config)
     clear_short_atoms = _atom_clearer(config)
 
-    def kernel(operands: operands_type, groups: Groups, results: Results) -> None:
+    def kernel(operands: operands_type, groups: Groups, results: outputs_type) -> None:
         warp = warp_index()
         accumulator = first_accumulator()
         clear_short_atoms()
@@ -178,7 +178,7 @@ def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer
 
     @device_function
     def consume(
-        stage: Stage, accumulator: Stage, memory: int, tile: Tile, warp: int, operands: Operands, results: Results
+        stage: Stage, accumulator: Stage, memory: int, tile: Tile, warp: int, operands: Operands, results: Outputs
     ) -> tuple[Stage, Stage]:
         bytes_left = tile.k_bytes()
         terms = load_terms(tile, fragment_of(warp), operands)
@@ -210,7 +210,7 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
 
     @device_function
     def consume(
-        stage: Stage, accumulator: Stage, memory: int, tile: Tile, warp: int, operands: Operands, results: Results
+        stage: Stage, accumulator: Stage, memory: int, tile: Tile, warp: int, operands: Operands, results: Outputs
     ) -> tuple[Stage, Stage]:
         bytes_left = tile.k_bytes()
         row = int32(FRAGMENT_ROWS * fragment_of(warp) + (lane_index() >> 2))

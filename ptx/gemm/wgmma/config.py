@@ -51,7 +51,7 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
         warps=warps,
         shared=shared_layout(spec, shape, metadata_bytes=metadata_bytes, tail_bytes=table_bytes),
         panels=1 if shape.swap_ab else 2,
-        permuted=not shape.swap_ab,
+        permuted=not shape.swap_ab and spec.weight_major == "K",
         chunk_rows=min(shape.row_step, _WARPGROUP_ROWS),
         async_reads=not shape.by_warp,
         maps_tokens=loader == "tma" and not shape.swap_ab,

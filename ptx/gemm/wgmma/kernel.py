@@ -11,27 +11,28 @@ A stage goes round: empty, landed (the producers have arrived), full (after the 
 from collections.abc import Callable
 from typing import Any
 
-from ptx.gemm import decoded, swapped, wide
-from ptx.gemm.arguments import Groups, Operands, Results
+from ptx.gemm import swapped, wide
+from ptx.gemm.arguments import Groups, Operands, Outputs
 from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
-from ptx.gemm.epilogues import DecodedEpilogue, SwappedEpilogue, WideEpilogue
+from ptx.gemm.decoding.consumer import decoding_consumer
+from ptx.gemm.decoding.mainloop import table_copier
+from ptx.gemm.epilogues import SwappedEpilogue, WideEpilogue
 from ptx.gemm.fragments import SwappedFragment, WideFragment
 from ptx.gemm.pipeline import Stage, fence_each_stage, pass_over, register_handoff
 from ptx.gemm.producers import producers
 from ptx.gemm.ragged import ragged_axis
 from ptx.gemm.scheduler import Tile
-from ptx.gemm.wgmma.decoding import decoding_mainloop, table_copier
 from ptx.instructions import wgmma
 from ptx.instructions.memory import finish_copies
 from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.instructions.threads import elect_one, lane_index, warp_index
 from ptx.language import Floats, device_function, each, float32, fold, int32, repeated
 
-Consumer = Callable[[Stage, Tile, int, Operands, Results], Stage]
+Consumer = Callable[[Stage, Tile, int, Operands, Outputs], Stage]
 """One warp's work on one tile."""
 
 
-def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
+def grouped_gemm(config: GemmConfig, epilogue: Any, outputs_type: Any) -> Callable[..., None]:
     warps = config.warps
     operands_type: Any
     operands_type, open_pipeline, first_schedule, load_weights, load_tokens = producers(config, warps.consumer_threads)
@@ -40,7 +41,7 @@ def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
     take_registers, give_registers = register_handoff(config)
     copy_table = table_copier(config)
 
-    def kernel(operands: operands_type, groups: Groups, results: Results) -> None:
+    def kernel(operands: operands_type, groups: Groups, results: outputs_type) -> None:
         copy_table(operands.weights)
         warp = warp_index()
         stage = open_pipeline(warp, operands, groups)
@@ -68,7 +69,7 @@ def grouped_gemm(config: GemmConfig, epilogue: Any) -> Callable[..., None]:
 
 def _consumer(config: GemmConfig, epilogue: Any) -> Consumer:
     if config.spec.decoded:
-        return _decoding_consumer(config, epilogue)
+        return decoding_consumer(config, epilogue)
     return _swapped_consumer(config, epilogue) if config.shape.swap_ab else _wide_consumer(config, epilogue)
 
 
@@ -134,7 +135,7 @@ def _wide_consumer(config: GemmConfig, epilogue: WideEpilogue) -> Consumer:
     mainloop = promoting_mainloop if config.spec.promoted else chaining_mainloop
 
     @device_function
-    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
+    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Outputs) -> Stage:
         bytes_left = tile.k_bytes()
         if (warp >> 2) * wgmma.ROWS >= tile.rows:
             return pass_over(stage, bytes_left)
@@ -186,7 +187,7 @@ def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer
         return stage, sums
 
     @device_function
-    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
+    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Outputs) -> Stage:
         bytes_left = tile.k_bytes()
         terms = load_terms(tile, warp, operands)
         stage, sums = mainloop(stage, bytes_left, warp)
@@ -196,27 +197,8 @@ def _swapped_consumer(config: GemmConfig, epilogue: SwappedEpilogue) -> Consumer
     return consume
 
 
-def _decoding_consumer(config: GemmConfig, epilogue: DecodedEpilogue) -> Consumer:
-    """For packed weights. Each warpgroup decodes its rows into registers, and multiplies them by all the tokens."""
-    rows_of = decoded.row_chooser(config)
-    mainloop = decoding_mainloop(config)
-    load_terms, finish = decoded.finisher(config, epilogue)
-
-    @device_function
-    def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Results) -> Stage:
-        rows = rows_of(warp)
-        terms = load_terms(rows, tile, operands.weights)
-        stage, sums = mainloop(stage, tile, rows)
-        finish(sums, terms, rows, tile, operands, results)
-        return stage
-
-    return consume
-
-
 def _product(config: GemmConfig, n: int) -> Callable[[Floats, int, int], Floats]:
     """Starts one k-block's product of the tiles at two shared addresses. One that is promoted replaces the sums."""
     spec = config.spec
     mn_major = spec.token_major == "MN", spec.weight_major == "MN"
-    if config.shape.swap_ab:
-        mn_major = mn_major[::-1]
     return wgmma.product(spec.operand_types(config.shape.swap_ab), n, accumulate=not spec.promoted, mn_major=mn_major)

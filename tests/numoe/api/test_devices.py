@@ -31,7 +31,7 @@ def copied_into(memory, result):
 
 
 class PretendedGpu:
-    name, arch = "cuda", "sm_90"
+    name, arch, is_untried = "cuda", "sm_90", False
 
     def __init__(self, ordinal):
         self.device, self.ordinal, self.calls = ordinal, ordinal, []
@@ -42,10 +42,10 @@ class PretendedGpu:
     def quantize_refusal(self, format):
         return None
 
-    def layout(self, weights, recipe):
+    def layout(self, weights, recipe, usage=None):
         return AS_STORED
 
-    def warmup(self, plan, max_tokens):
+    def warmup(self, plan, max_tokens, backward_plan):
         self.calls.append(("warmup", max_tokens))
 
     def __getattr__(self, stage):

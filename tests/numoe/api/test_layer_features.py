@@ -83,7 +83,7 @@ def test_accurate_and_invariant(case, arch):
     y, trace, exact = layer(x, arch=arch, **EMULATE), layer.trace(x, arch=arch, **EMULATE), layer.oracle(x)
     limit = {"shared": 0.006, "mixed": 0.05}.get(case, 0.008 if arch == "sm_90" else 0.2)
     assert relative_error(y, exact) < limit
-    plan = layer.plan("emulate", arch, None, None)
+    plan = layer.planner.plan("emulate", arch, None, None)
     recipes, weights = plan.recipes, plan.weights
     *matrices, activation, biases = as_network(weights)
     shared = as_shared_expert(weights.shared, x, lambda *_: trace["shared_weights"][:, 0])

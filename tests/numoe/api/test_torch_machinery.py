@@ -13,7 +13,7 @@ from tests.numoe.api.support import E, K, moved, slots, small_layer, to_torch, t
 from tests.numoe.torch_support import on_each_device, torch
 
 forward_ad = torch.autograd.forward_ad
-NO_GRADIENTS = "numoe computes no gradients"
+NO_GRADIENTS = "has no gradient, and this backward pass goes through it"
 
 
 def torch_layer(device="cpu", format="bf16"):
@@ -54,18 +54,28 @@ CALLS = {
     "trace": lambda layer, x: layer.trace(x)["output"],
     "oracle": lambda layer, x: layer.oracle(x),
 }
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+WITH_GRADIENTS = {"layer", "keyword", "out", "fused_experts", "as_module", "route"}
+
+
+def assert_reaches(leaf, y, has_gradient=True):
+    """The leaf also enters the loss directly, so a gradient that was dropped would leave ones."""
+    loss = leaf.sum() + y.square().sum()
+    if has_gradient:
+        loss.backward()
+        assert leaf.grad.isfinite().all() and (leaf.grad != 1).any()
+    else:
+        with pytest.raises(RuntimeError, match=NO_GRADIENTS):
+            loss.backward()
 
 
 @on_each_device
-@each_call
-def test_the_forward_pass_works_and_the_backward_pass_raises(call, device):
-    layer, x = torch_layer(device), to_torch(tokens(3), device)
+@pytest.mark.parametrize("name", CALLS)
+def test_the_forward_pass_works_and_the_backward_pass_carries_a_gradient_or_raises(name, device):
+    call, layer, x = CALLS[name], torch_layer(device), to_torch(tokens(3), device)
     expected = call(layer, x)
     y = call(layer, x.requires_grad_())
     assert_same_bits(y, expected)
-    with pytest.raises(RuntimeError, match=NO_GRADIENTS):
-        (x.sum() + y.sum()).backward()
+    assert_reaches(x, y, name in WITH_GRADIENTS)
     with torch.no_grad():
         assert not call(layer, x).requires_grad
 
@@ -73,9 +83,8 @@ def test_the_forward_pass_works_and_the_backward_pass_raises(call, device):
 @pytest.mark.parametrize("part", ["router", "down"])
 def test_a_weight_that_needs_a_gradient_is_not_left_without(part):
     layer = torch_layer()
-    (layer.router_weight if part == "router" else layer.experts.down.data).requires_grad_()
-    with pytest.raises(RuntimeError, match=NO_GRADIENTS):
-        layer(to_torch(tokens(3))).sum().backward()
+    weight = (layer.router_weight if part == "router" else layer.experts.down.data).requires_grad_()
+    assert_reaches(weight, layer(to_torch(tokens(3))))
 
 
 @pytest.mark.parametrize("name", ["layer", "out", "trace", "route"])
@@ -87,14 +96,14 @@ def test_nor_is_a_routing_functions_own_parameter(name):
         return ids, weights
 
     y = CALLS[name](numoe.MoELayer(plain.router_weight, routing, plain.experts), to_torch(tokens(3)))
-    with pytest.raises(RuntimeError, match=NO_GRADIENTS):
-        (temperature.sum() + y.sum()).backward()
+    assert_reaches(temperature, y, name in WITH_GRADIENTS)
 
 
-def test_quantised_weights_are_a_snapshot():
+def test_weights_that_are_quantised_without_gradients_get_none():
     dense = [matrix.data.requires_grad_() for matrix in torch_layer().experts.matrices]
-    x = to_torch(tokens(3))
-    assert not numoe.fused_experts(x, numoe.Experts.from_dense(*dense), *routed(x)).requires_grad
+    with torch.no_grad():
+        x, experts = to_torch(tokens(3)), numoe.Experts.from_dense(*dense)
+    assert not numoe.fused_experts(x, experts, *routed(x)).requires_grad
 
 
 @pytest.mark.parametrize("name", ["layer", "as_module", "fused_experts", "route"])

@@ -163,7 +163,7 @@ DAMAGE = {
         folder / "pytorch_model.bin"
     ),
     "is 'llama'; it must be one of '": config(model_type="llama"),
-    "hidden_act in config.json is 'gelu'": config(hidden_act="gelu"),
+    "hidden_act in config.json is 'mish'": config(hidden_act="mish"),
     "swiglu_limit in config.json is 10": config(swiglu_limit=10),
     "quant_method in config.json is 'hqq'": config(quantization_config={"quant_method": "hqq"}),
     "has only layers 0 to 0": config(num_hidden_layers=1),

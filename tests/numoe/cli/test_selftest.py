@@ -123,7 +123,7 @@ def test_it_says_in_one_line_why_it_cannot_run(monkeypatch, capsys, options, mes
 
 @NEEDS_CUDA_EXTRA
 def test_a_run_with_nothing_to_check_does_not_pass(capsys):
-    assert main([*INTERPRET, "--arch", "sm_89", "--only", "kernels"]) == 2
+    assert main([*INTERPRET, "--arch", "sm_89", "--format", "gguf", "--only", "kernels"]) == 2
     assert "there is no check of gguf on sm_89 at --only kernels" in capsys.readouterr().err
 
 

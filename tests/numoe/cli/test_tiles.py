@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from numoe import tactics
 from numoe.cli import main
+from numoe.selftest.plan import tactics_of
 from tests.conftest import NEEDS_CUDA_EXTRA
 
 
@@ -58,7 +58,7 @@ def test_a_tile_that_cannot_run_says_why_in_bytes(capsys):
 @pytest.mark.parametrize("format", ["fp8_block", "bf16", "fp16", "mxfp8", "mxfp4", "nvfp4"])
 def test_every_tactic_is_listed_and_fits(report, arch, format):
     rows = report(f"--arch {arch} --format {format} --no-registers")["tactics"]
-    assert [(row["name"], row["refusal"]) for row in rows] == [(name, None) for name in tactics.names(arch, format)]
+    assert [(row["name"], row["refusal"]) for row in rows] == [(name, None) for name in tactics_of(arch, format)]
 
 
 def test_a_shard_is_predicted_for_its_share_of_the_slots(report):

@@ -186,5 +186,5 @@ def test_a_row_of_w1_has_the_scale_of_its_block_of_128_over_both_halves(width, d
 def test_flashinfer_benchs_problem_drops_no_gradient(position):
     arguments = list(bench_arguments())
     arguments[position] = arguments[position].clone().requires_grad_()
-    with pytest.raises(RuntimeError, match="numoe computes no gradients"):
+    with pytest.raises(RuntimeError, match="has no gradient"):
         compat.flashinfer_bench_moe(*arguments).sum().backward()

@@ -9,5 +9,5 @@ from numoe.fuzzing.targets import ExpertsCase
 def cases_built_once():
     """Most of a run's time goes into its cases and their bounds, and runs of one seed have the same cases."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ExpertsCase, "build", staticmethod(lru_cache(maxsize=320)(ExpertsCase.build)))
+        patch.setattr(ExpertsCase, "build", classmethod(lru_cache(maxsize=320)(ExpertsCase.build.__func__)))
         yield

@@ -26,6 +26,7 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 in_ci = pytest.mark.parametrize("where", ["interpret", ON_GPU])
 outside_ci = pytest.mark.parametrize("where", [pytest.param("interpret", marks=pytest.mark.slow), ON_GPU])
 each_tactic = pytest.mark.parametrize("tactic", FMA_TACTICS)
+SMALL_TRIALS = fma_trials(large=False)
 MIXED = {"format": MIXES[0][0], "mixed_with": MIXES[0][1:]}
 
 
@@ -35,7 +36,9 @@ def check(trial, where, arch="sm_90"):
 
 
 @in_ci
-@pytest.mark.parametrize("name", fma_trials(large=False))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * trial.backward) for name, trial in SMALL_TRIALS.items()]
+)
 def test_the_fixed_trials(name, where):
     check(fma_trials(large=where == "cuda")[name], where)
 
@@ -167,7 +170,8 @@ def assert_sound(trials, arch):
 
 def test_the_kernels_are_exact_and_do_not_spill():
     # A trace reads its stages' results, and here no kernel runs.
-    assert_sound([trial for trial in fma_trials(large=False).values() if not getattr(trial, "traced", False)], "sm_90")
+    forward = [trial for trial in SMALL_TRIALS.values() if not (trial.backward or getattr(trial, "traced", False))]
+    assert_sound(forward, "sm_90")
 
 
 def test_ampere_assembles_a_kernel_that_prefetches_and_starts_early_on_hopper():

@@ -79,7 +79,6 @@ def test_the_routers_sums_do_not_depend_on_its_dtype():
         (lambda: numoe.Quantized(np.ones((2, 35), np.uint8), None, "q8_0"), "35 bytes; q8_0 needs a multiple of 34"),
         (lambda: numoe.Format("q4_k", block=(1, 32)), "GGUF type"),
         (lambda: numoe.Recipe(activations=numoe.Format("q8_0")), "does not fit activations"),
-        (lambda: synthetic_layer("bf16")(synthetic_tokens(1, 512), arch="sm_80"), "only GGUF types run on sm_80"),
     ],
 )
 def test_refusals(call, message):

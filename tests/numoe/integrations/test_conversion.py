@@ -133,14 +133,13 @@ def test_a_deleted_model_is_freed_at_once():
 
 
 @pytest.mark.parametrize("format", [None, "fp8_block"])
-def test_backward_raises_if_only_the_experts_need_gradients(format):
+def test_the_experts_get_gradients_where_nothing_before_them_needs_any(format):
     model = small_model().requires_grad_(False)
     moe_block(model).experts.requires_grad_()
     model.lm_head.requires_grad_()
     integrations.convert(model, format=format)
-    loss = model(PROMPT, labels=PROMPT).loss
-    with pytest.raises(RuntimeError, match="numoe computes no gradients"):
-        loss.backward()
+    model(PROMPT, labels=PROMPT).loss.backward()
+    assert all(parameter.grad.any() for parameter in moe_block(model).experts.parameters())
 
 
 def use_the_option(model):
@@ -154,7 +153,7 @@ def test_forward_mode_raises(enable):
     enable(model)
     module, (weights, ids) = moe_block(model).experts, torch.rand(4, 8).topk(3)
     x = torch.randn(4, 128).bfloat16()
-    with pytest.raises(RuntimeError, match="numoe computes no"):
+    with pytest.raises(RuntimeError, match="numoe has no forward-mode gradients"):
         torch.func.jvp(lambda x: module(x, ids, weights), (x,), (x,))
 
 
@@ -186,8 +185,6 @@ def test_an_adapter_on_the_experts_is_used():
     assert distance(logits(model), expected) < 0.2 * distance(plain, expected)
     with model.disable_adapter():
         assert_is_current(model, before, format="fp16")
-    with pytest.raises(RuntimeError, match="numoe computes no gradients"):
-        model(PROMPT, labels=PROMPT).loss.backward()
 
 
 def test_an_adapter_that_is_merged_after_the_conversion_is_used():

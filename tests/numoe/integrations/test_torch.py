@@ -69,18 +69,20 @@ def test_the_op_keeps_torchs_rules():
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("wants_gradient", ["x", "w1"])
-def test_a_backward_pass_is_an_error_and_a_forward_pass_is_not(compile, wants_gradient):
+def test_both_ops_carry_gradients(compile, wants_gradient):
     (x, ids, weights), (w1, w2, _) = batch(3, "cpu"), vllm_arguments("cpu", "bf16")
     module, fused_experts = integrations.as_module(small_layer("bf16").experts), compat.fused_experts
 
     def function(x, w1):
         return module(x, ids, weights) if wants_gradient == "x" else fused_experts(x, w1, w2, weights, ids)
 
-    {"x": x, "w1": w1}[wants_gradient].requires_grad_()
+    exact = numoe.fused_experts_backward(x, x, small_layer("bf16").experts, ids, weights)
+    leaf, expected = (x, exact.x) if wants_gradient == "x" else (w1, torch.cat([exact.gate, exact.up], 1).bfloat16())
+    leaf.requires_grad_()
     y = (compiled(function, "cpu") if compile else function)(x, w1)
     assert_same_bits(y, emulated(x, ids, weights, "bf16"))
-    with pytest.raises(RuntimeError, match="numoe computes no gradients"):
-        y.sum().backward()
+    y.backward(x.detach())
+    assert_same_bits(leaf.grad, expected)
 
 
 def test_a_copy_of_a_module_outlives_the_original():

@@ -64,15 +64,6 @@ def test_a_model_compiles_whole_and_generates(device):
     assert model.generate(PROMPT.to(device), max_new_tokens=3, do_sample=False).shape == (1, PROMPT.shape[1] + 3)
 
 
-def test_training_is_an_error():
-    model = small_model()
-    model.set_experts_implementation("numoe")
-    with torch.enable_grad():
-        loss = model(PROMPT, labels=PROMPT).loss
-        with pytest.raises(RuntimeError, match="numoe computes no gradients"):
-            loss.backward()
-
-
 def test_a_float32_model_runs():
     model = small_model().float()
     module, (x, ids, weights) = moe_block(model).experts, routed_tokens("cpu")

@@ -6,7 +6,6 @@ every pair on both, here and in the other files of this folder.
 
 import re
 import subprocess
-import warnings
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -27,12 +26,10 @@ from numoe.testing import assert_same_bits
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 import ptx
-from numoe.engine import devices
 from numoe.ops.gemm import swiglu_kernels
 from numoe.tactics import table
 from ptx.gemm.tcgen05.config import TensorMemoryLayout
 from ptx.runtime.assembler import assemble_with_log
-from ptx.runtime.cuda import Gpu
 from tests.numoe.kernels.test_compiled import complaints, violations
 from tests.ptx.interpreter.forms import TRITONS_FORMS, forms_used
 
@@ -54,7 +51,9 @@ def each_tactic_of(*formats):
     return pytest.mark.parametrize(("arch", "format", "tactic"), cases)
 
 
-each_pair = each_tactic_of(*table.presets_with_kernels("sm_100"))
+# test_mma_sync.py has the formats that are decoded.
+NATIVE = [format for format in plan.FORMATS["sm_100"] if not table.gemm_kernels("sm_100", format).spec.decoded]
+each_pair = each_tactic_of(*NATIVE)
 each_arch = pytest.mark.parametrize("arch", ARCHS)
 # What the kernels use and Triton 3.6.0's PTX does not. docs/internals/blackwell.md gives second sources.
 BEYOND_TRITON = frozenset(Path(__file__).with_name("beyond_triton.txt").read_text(encoding="utf-8").splitlines())
@@ -77,8 +76,8 @@ def forms_of(trial, arch):
 
 def test_ci_takes_each_format_and_tactic():
     formats, tactics = map(set, zip(*(pair for pairs in IN_CI.values() for pair in pairs.items()), strict=True))
-    assert formats == set(table.presets_with_kernels("sm_100"))
-    assert tactics == {name for arch in ARCHS for name in numoe.tactics.names(arch)}
+    assert formats == set(NATIVE)
+    assert tactics == {name for arch in ARCHS for format in NATIVE for name in plan.tactics_of(arch, format)}
 
 
 @each_pair
@@ -111,7 +110,7 @@ def test_a_layer_with_every_feature_is_exact_and_within_its_bound(arch, format, 
     trial = trial if format == "bf16" else replace(trial, router_dtype="float32")
     y, layer, x = trial.check("interpret", arch)["y"], trial.layer(), trial._x()
 
-    trace, planned = layer.trace(x, backend="emulate", arch=arch), layer.plan("emulate", arch, None, None)
+    trace, planned = layer.trace(x, backend="emulate", arch=arch), layer.planner.plan("emulate", arch, None, None)
     recipes, weights = planned.recipes, planned.weights
     *matrices, activation, biases = as_network(weights)
     options = {
@@ -208,7 +207,7 @@ def test_one_set_of_experts_serves_each_architecture():
 @each_arch
 def test_every_tile_fits(arch):
     for kernels in table.entries(arch):
-        for _, config, _ in kernels.tactics.values():
+        for _, config, *_ in kernels.tactics.values():
             blocks = config.shape.blocks_per_sm
             assert 2 <= config.shape.stages <= 32 and config.warps.threads * blocks <= 1536
             assert blocks * (config.shared.total_bytes + 1024) <= config.target.shared_bytes + 1024
@@ -254,16 +253,3 @@ def test_the_self_tests_single_instructions(arch, instruction):
     assert disagreement(products, arch) is None
     products.d.view(np.uint32)[-1, 0, 0] ^= 1
     assert f"1 in '{instruction.corners[-1]}'" in disagreement(products, arch)
-
-
-@pytest.mark.parametrize(("arch", "count"), [("sm_90", 0), ("sm_100", 1), ("sm_120", 1)])
-def test_the_first_use_of_a_blackwell_card_warns(arch, count, monkeypatch):
-    monkeypatch.setattr("ptx.runtime.cuda.gpus", lambda: [Gpu(ordinal, "card", arch, 148, 0) for ordinal in range(2)])
-    monkeypatch.setattr("ptx.runtime.cuda.device.context", lambda ordinal: None)
-    monkeypatch.setattr("ptx.runtime.cuda.device.check_driver_version", lambda: None)
-    devices._warn_of_no_silicon.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for ordinal in (0, 1, 0):
-            devices.cuda_backend.__wrapped__(ordinal, arch)
-    assert [f"kernels for {arch} have not run on silicon" in str(each.message) for each in caught] == [True] * count

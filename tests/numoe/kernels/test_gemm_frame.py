@@ -17,6 +17,7 @@ from numoe.testing import assert_same_bits
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 from numoe.ops.arguments import sorted_groups
+from numoe.ops.backward.gemms import weight_gradient
 from numoe.ops.gemm import Projection, TokenRows, gemm
 from numoe.ops.program import Program
 from ptx.gemm.config import TileShape
@@ -45,9 +46,9 @@ def transposed(tensor):
     )
 
 
-def run(backend, config, out_shape, write):
+def run(backend, arch, out_shape, write):
     """`write(program, upload, out)` notes the launch."""
-    device, memory = InterpretedDevice(config.target.name), HOST
+    device, memory = InterpretedDevice(arch), HOST
     if backend == "cuda":
         device = CudaDevice(gpus()[0])
         memory, _ = locate("x", pytest.importorskip("torch").empty(1, device="cuda"))
@@ -59,7 +60,7 @@ def run(backend, config, out_shape, write):
 
     program, out = Program(device), upload(np.full(out_shape, np.nan, BF16))
     write(program, upload, out)
-    assert complaints(assemble_with_log(program.launches[0].kernel.ptx, config.target.name)[1]) == []
+    assert complaints(assemble_with_log(program.launches[0].kernel.ptx, arch)[1]) == []
     program.finish().run(memory)
     return memory.read(out)
 
@@ -77,7 +78,7 @@ def grouped_by_rows(backend, config):
     parts = [
         emulate.mma(x[a:b], w, arch=config.target.name) for (a, b), w in zip(pairwise(OFFSETS), weights, strict=True)
     ]
-    assert_same_bits(run(backend, config, (150, 160), write), np.concatenate(parts).astype(BF16))
+    assert_same_bits(run(backend, config.target.name, (150, 160), write), np.concatenate(parts).astype(BF16))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_ampere_runs_the_mma_sync_mainloop_under_the_cp_async_loader(shape):
 @HOPPER
 def test_weights_may_be_dense_along_n(backend):
     spec = replace(FORWARD, weight_major="MN")
-    grouped_by_rows(backend, configure(target_named("sm_90"), spec, TileShape(64, 64, 64, True, 3)))
+    grouped_by_rows(backend, configure(target_named("sm_90"), spec, TileShape(128, 256, 64, False, 3)))
 
 
 @HOPPER
@@ -100,16 +101,13 @@ def test_groups_may_cut_k_and_gather_it(backend):
     """As a weight's gradient does. The empty group gives zeros."""
     x, gradients = normal(40, 72), normal(150, 136)
     sources = np.random.default_rng(0).integers(len(x), size=len(gradients), dtype=np.int32)
-    spec = replace(FORWARD, ragged="K", weight_major="MN")
-    config = configure(target_named("sm_90"), spec, TileShape(64, 64, 64, True, 3))
 
     def write(program, upload, out):
-        rows = TokenRows(Encoded(upload(x), None, FORMAT), upload(sources))
-        matrix = Projection(Encoded(transposed(upload(gradients[None])), None, FORMAT))
-        gemm(program, config, rows, [matrix], sorted_groups(upload(OFFSETS), x.shape[1]), out)
+        groups = sorted_groups(upload(OFFSETS), len(gradients))
+        weight_gradient(program, FORMAT, upload(x), upload(gradients), (upload(sources), None), groups, out)
 
     expected = [emulate.mma(x[sources[a:b]].T, gradients[a:b].T) for a, b in pairwise(OFFSETS)]
-    assert_same_bits(run(backend, config, (3, 72, 136), write), np.stack(expected).astype(BF16))
+    assert_same_bits(run(backend, "sm_90", (3, 72, 136), write), np.stack(expected).astype(BF16))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
 import numoe
@@ -15,6 +16,7 @@ from numoe.engine.emulated import EmulatedBackend
 from numoe.testing import assert_same_bits
 from numoe.testing.synthetic import normal, synthetic_layer
 from tests.numoe.api.support import to_torch, tokens
+from tests.numoe.training.support import by_name, gradients, layer_of, parameters, random
 
 HIDDEN, EXPERTS = 128, 10  # Four ranks get 2, 3, 2 and 3.
 
@@ -63,6 +65,25 @@ def compare(whole, part, device="cpu", backend="emulate", **options):
     for count in ([9, 0, 1, 17][rank], 0):
         x = to_torch(tokens(count, HIDDEN, seed=rank), device)
         assert_same_bits(part(x, backend=backend, **options), whole(x, backend="emulate", **options))
+
+
+def check_gradients(format, device="cpu", backend="emulate"):
+    """Against one process on the ranks' batches, joined in order. The router and shared expert see only this rank's."""
+    p, rank = parameters(features=True, device=device), dist.get_rank()
+    counts = [9, 0, 1, 17][: dist.get_world_size()]
+    x, dy = (random(sum(counts), HIDDEN, seed=seed, device=device) for seed in (0, 1))
+    whole, rows = layer_of(p, format=format), slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+    with torch.no_grad():
+        joined, own = (by_name(whole.backward(dy[r], x[r], backend="emulate")) for r in (slice(None), rows))
+    part, x = numoe.parallel.shard(whole), x[rows].requires_grad_()
+    found = gradients(lambda: part(x, backend=backend), dy[rows], {"x": x, **p})
+    share = slice(part.expert_ids.start, part.expert_ids.stop)
+    for name, gradient in found.items():
+        if name.startswith(("x", "router", "shared")):
+            assert_same_bits(gradient, own[name].bfloat16())
+        else:
+            assert_same_bits(gradient[share], joined[name][share].bfloat16())
+            assert gradient.count_nonzero() == gradient[share].count_nonzero()
 
 
 def check_traffic():
@@ -114,6 +135,8 @@ def same_bits(folder):
     assert part.experts.gate.shape[0] == len(part.expert_ids) == 8 // dist.get_world_size()
     compare(numoe.load(folder, layer=1, format="fp8_block"), part)
     check_traffic()
+    for format in None, "fp8_block":
+        check_gradients(format)
     if dist.get_world_size() > 1:
         check_that_all_ranks_raise()
 

@@ -79,10 +79,19 @@ def alone(request):
     indirect=["alone"],
 )
 def test_the_kernels_with_one_rank(alone, device, backend):
-    from tests.numoe.parallel.ranks import cases, compare
+    from tests.numoe.parallel.ranks import cases, check_gradients, compare
 
     for whole, options in cases():
         compare(whole, numoe.parallel.shard(whole), device, backend, **options)
+    check_gradients("fp8_block", device, backend)
+
+
+@pytest.mark.parametrize("alone", ["gloo"], indirect=True)
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_gradients_with_one_rank(alone, format):
+    from tests.numoe.parallel.ranks import check_gradients
+
+    check_gradients(format)
 
 
 @pytest.mark.parametrize("alone", ["gloo"], indirect=True)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from emulate.architectures import ARCHITECTURES_WITH_RECIPES
+from emulate.architectures import ARCHITECTURES
 from numoe import Format, tactics
 from numoe.bench.cases import BenchCase, Shape, draw_ids, rows_per_expert
 from numoe.tactics import model
@@ -82,7 +82,7 @@ def test_in_a_lone_gemm_an_unsorted_tactic_is_only_its_tile():
     assert len({model.estimate(H100, problem, unsorted._replace(sorts=s), load) for s in (False, True)}) == 1
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES_WITH_RECIPES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize(("experts", "slots"), [(1, 0), (8, 0), (1024, 1), (1024, 2**31 - 1), (1, 2**31 - 1)])
 def test_every_tactic_has_a_time_at_the_limits(arch, experts, slots):
     for format in ("fp8_block", "fp16", "mxfp4", "nvfp4"):
@@ -94,7 +94,7 @@ def test_every_tactic_has_a_time_at_the_limits(arch, experts, slots):
 
 def test_names_are_listed_by_architecture_and_format():
     assert tactics.names("sm_90", "bf16") == tuple(TACTICS)
-    assert set(tactics.names()) == {name for arch in ARCHITECTURES_WITH_RECIPES for name in tactics.names(arch)}
+    assert set(tactics.names()) == {name for arch in ARCHITECTURES for name in tactics.names(arch)}
     assert tactics.names(format=Format("e5m6")) == ()
     for wrong, message in (({"arch": "sm90"}, "arch is 'sm90'"), ({"format": "fp8"}, "format is 'fp8'")):
         with pytest.raises(ValueError, match=message):

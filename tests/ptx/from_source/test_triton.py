@@ -7,8 +7,10 @@ import pytest
 import emulate
 import ptx
 
-triton = pytest.importorskip("triton")
-torch = pytest.importorskip("torch")
+pytest.importorskip("triton")
+pytest.importorskip("torch")
+import torch
+import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 

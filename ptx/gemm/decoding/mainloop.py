@@ -1,20 +1,20 @@
-"""The mainloop for weights that Hopper's tensor cores cannot take as they are stored.
+"""The mainloop for weights that the tensor cores cannot take as they are stored.
 
-Each warpgroup decodes 64 rows of a slab into registers, as the A operand of `wgmma`, and multiplies them by the tile's
-tokens. While it waits for the product, another warpgroup decodes.
+Each warp decodes 16 rows of a slab into registers, as an A operand, and multiplies them by the tile's tokens. While it
+waits for the product, other warps decode.
 """
 
 from collections.abc import Callable
 
 from ptx.gemm.arguments import Weights
 from ptx.gemm.config import GemmConfig
-from ptx.gemm.decoded import DecodedFragments
 from ptx.gemm.decoders.packing import STRIP_ROWS
 from ptx.gemm.decoders.reading import place_of_row, row_decoder
+from ptx.gemm.decoding.products import Slab, is_left_running, slab_product
+from ptx.gemm.decoding.sums import DecodedFragments
 from ptx.gemm.fragments import a_fragments, next_fragment_first
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
-from ptx.gemm.wgmma.products import Slab, is_left_running, slab_product
 from ptx.instructions import tma, wgmma
 from ptx.instructions.memory import load_int, store_shared_int
 from ptx.instructions.threads import thread_index
@@ -64,6 +64,7 @@ def decoding_mainloop(config: GemmConfig) -> Callable[[Stage, Tile, Words], tupl
     wait = wgmma.wait(shape.rows)
     overlaps = is_left_running(config)
     name_tokens = int32 if shape.by_warp else wgmma.handle_of
+    is_refilled_by_tma = shape.by_warp and config.loader == "tma"
     by_fragment = in_groups_of(2)
     values = shape.rows // 2
     zeros = repeated(shape.fragments, values)
@@ -103,7 +104,7 @@ def decoding_mainloop(config: GemmConfig) -> Callable[[Stage, Tile, Words], tupl
             sums = fold(add_slab, sums, slabs, Whole(rows), stage, tokens, bytes_left, tile)
             if overlaps:
                 sums = each(wait, sums)
-            if shape.by_warp:  # The assembler may move `mma.sync`, and so the end of its loads, past the release.
+            if is_refilled_by_tma:  # The assembler may move `mma.sync`, and so the end of its loads, past the release.
                 tma.fence_async_proxy()
             stage.release()
             stage = stage.next()
