@@ -1,7 +1,7 @@
 """How a layer computes, given how its weights are stored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -26,30 +26,45 @@ class Recipe:
     """What is left as None follows from the weights' formats and the architecture.
 
     activations: the format of both GEMMs' inputs, as a name or a Format.
+    hidden_activations: the format of GEMM 2's input instead, if it is to differ.
     accumulator: how products are summed, as a name or an Accumulator.
     promote_every: how much of K is summed before the partial sum is scaled and added to a float32 total. By default
         the narrowest scale block; never if there are no scales, or the tensor cores or the decoding apply them;
         128 for FP8 with only global scales; 256 for GGUF types.
     """
 
-    activations: Any = None  # A name given for either of these is replaced by what it names.
+    activations: Any = None  # A name given for a format or an accumulator is replaced by what it names.
     accumulator: Any = None
     promote_every: int | None = None
+    hidden_activations: Any = None
 
     def __post_init__(self) -> None:
-        if self.activations is not None:
-            if isinstance(self.activations, str):
-                one_of("activations", self.activations, ACTIVATION_NAMES, otherwise="a numoe.Format")
-            object.__setattr__(self, "activations", resolve_format(self.activations, "activation"))
+        for name in ("activations", "hidden_activations"):
+            if isinstance(format := getattr(self, name), str):
+                one_of(name, format, ACTIVATION_NAMES, otherwise="a numoe.Format")
+            if format is not None:
+                object.__setattr__(self, name, resolve_format(format, "activation"))
         if self.accumulator is not None:
             object.__setattr__(self, "accumulator", resolve_accumulator(self.accumulator))
         if self.promote_every is not None:
             object.__setattr__(self, "promote_every", integer("promote_every", self.promote_every, 1))
 
+    def over(self, other: "Recipe | None") -> "Recipe":
+        """With the other's fields where this leaves them out. Its `activations` count for both GEMMs."""
+        if other is None:
+            return self
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(other, **({"hidden_activations": None} if self.activations else {}) | given)
+
+    def for_down(self) -> "Recipe":
+        return replace(self, activations=self.hidden_activations or self.activations, hidden_activations=None)
+
     def __str__(self) -> str:
         activations = (
             "default activations" if self.activations is None else f"activations {self.activations.describe()}"
         )
+        if self.hidden_activations is not None:
+            activations += f", hidden ones {self.hidden_activations.describe()}"
         sums = "default sums"
         if self.accumulator is not None:
             name, description = str(self.accumulator), self.accumulator.describe()
@@ -176,7 +191,8 @@ def resolve_recipe(recipe: Recipe | None, weight_format: Format, arch: str) -> R
 
 def resolve_recipes(recipe: Recipe | None, formats: Sequence[Format], arch: str) -> Recipes:
     """For the formats of gate, up and down, and then of a shared expert's three if there is one."""
-    gate, up, down = (resolve_recipe(recipe, format, arch) for format in formats[:3])
+    gate, up = (resolve_recipe(recipe, format, arch) for format in formats[:2])
+    down = resolve_recipe(recipe and recipe.for_down(), formats[2], arch)
     return Recipes(gate, up, down, resolve_recipes(recipe, formats[3:], arch) if formats[3:] else None)
 
 

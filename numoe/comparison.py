@@ -14,8 +14,9 @@ from emulate.routing import shared_weights
 from numoe.arrays import checks, to_numpy
 from numoe.engine.call import Call
 from numoe.engine.emulated import as_network, as_shared_expert
+from numoe.engine.planner import check_recipe
 from numoe.engine.routing import route_tokens
-from numoe.experts import Formats
+from numoe.experts import Experts, Formats
 from numoe.layer import MoELayer
 from numoe.tables import table_lines
 
@@ -41,7 +42,7 @@ class Comparison(list[dict[str, Any]]):
 def compare(
     layer: MoELayer,
     x: Any,
-    formats: Iterable[Formats] | str | Format,
+    formats: Iterable[Formats | Experts | tuple[Formats | Experts, Recipe]] | str | Format | Experts,
     *,
     backend: str = "auto",
     arch: str | None = None,
@@ -49,16 +50,29 @@ def compare(
 ) -> Comparison:
     """Quantises the layer's experts to each format, and measures it on x against the layer as it came, in float64.
 
+    `Experts` in place of a format are the user's own codes, and a pair of either with a Recipe has that for its row.
     The error is also given with only the weights, only the activations and only the sums rounded.
     """
     checks.check_instance("layer", layer, MoELayer)
     layer.check_tokens(x)
     several = isinstance(formats, Iterable) and not isinstance(formats, str)
-    wanted = [resolve_formats(format) for format in (formats if several else [formats])]  # type: ignore[union-attr]
-    return Comparison(_row(layer, _in_format(layer, three, arch), x, backend, arch, recipe) for three in wanted)
+    wanted = [_entry(layer, each, recipe) for each in (formats if several else [formats])]  # type: ignore[union-attr]
+    return Comparison(_row(layer, _in_format(layer, weights, arch), x, backend, arch, own) for weights, own in wanted)
 
 
-def _in_format(layer: MoELayer, formats: Formats, arch: str | None) -> MoELayer:
+def _entry(layer: MoELayer, entry: Any, recipe: Recipe | None) -> tuple[Formats | Experts, Recipe | None]:
+    check_recipe(recipe)
+    if isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Recipe):
+        entry, recipe = entry[0], entry[1].over(recipe)
+    if not isinstance(entry, Experts):
+        return resolve_formats(entry), recipe
+    checks.check_shape("up of the experts in formats", entry.up.shape, layer.experts.up.shape)
+    return entry, recipe
+
+
+def _in_format(layer: MoELayer, formats: Formats | Experts, arch: str | None) -> MoELayer:
+    if isinstance(formats, Experts):
+        return MoELayer(layer.router_weight, layer.routing, formats, **layer.options)
     shared = layer.shared and layer.shared.in_format(formats, backend="emulate", arch=arch)
     experts = layer.experts.in_format(formats, backend="emulate", arch=arch)
     return MoELayer(layer.router_weight, layer.routing, experts, **layer.options | {"shared": shared})
@@ -77,13 +91,13 @@ def _row(
     x, before, after = home.read(tokens), original.planner.on_host(), layer.planner.on_host()
     ids, weights = map(call.memory.read, slots)
     outputs = outputs_by_source(x, as_network(before), as_network(after), ids, weights, recipes)
-    matrices = list(as_network(after)[:3])
+    matrices = list(filter(None, layer.experts.matrices))
     if shared := as_shared_expert(after.shared, x, partial(shared_weights, arch=chosen.arch)):
-        assert before.shared and recipes.shared
+        assert layer.shared and before.shared and recipes.shared
         outputs += outputs_by_source(
             x, as_network(before.shared.experts), shared.network, *shared.slots(), recipes.shared
         )
-        matrices += shared.network[:3]
+        matrices += filter(None, layer.shared.matrices)
 
     exact, weights_only, activations_only, sums_only = outputs
     with np.errstate(all="ignore"):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
-from emulate.activations import Activation, resolve_activation
+from emulate.activations import Activation, resolve_activation, resolve_ungated
 from emulate.checks import flag
 from emulate.formats import Format, resolve_formats, stored_forms
 from emulate.formats.presets import needs_no_quantizing
@@ -41,6 +41,7 @@ class Experts(Referable):
 
     Each is a `Quantized` in a format of its own, or a bfloat16 or float16 array. Weights on a GPU are used in place;
     those on the host are uploaded once to each GPU that runs them. The biases are [E, I], [E, I] and [E, H].
+    With `gate=None` the activation takes one number, the product with up.
     `recipe` is the default for calls on them; the fields that a call's own recipe gives win over it.
     """
 
@@ -57,15 +58,19 @@ class Experts(Referable):
         recipe: Recipe | None = None,
     ) -> None:
         check_recipe(recipe)
-        self._gate = check_quantized("gate", gate, ("E", "I", "H"))
+        first = "up" if gate is None else "gate"
+        # Without a gate, up stands in for it, and the activation's formula ignores that product.
+        self._gate = check_quantized(first, up if gate is None else gate, ("E", "I", "H"))
         count, width, hidden = self._gate.shape
-        _check_sizes("gate", count, width, hidden)
-        self._up = check_quantized("up", up, (count, width, hidden))
+        _check_sizes(first, count, width, hidden)
+        self._up = self._gate if gate is None else check_quantized("up", up, (count, width, hidden))
+        if gate is None and gate_bias is not None:
+            raise ValueError("gate_bias was given without a gate; the bias of experts with no gate is up_bias")
         self._down = check_quantized("down", down, (count, hidden, width))
         place = self._gate.stored.place
         for name, matrix in (("up", self._up.stored), ("down", self._down.stored)):
             if matrix.place.device != place.device:
-                raise ValueError(f"{name} is on {matrix.place}; it must be on {place}, with gate")
+                raise ValueError(f"{name} is on {matrix.place}; it must be on {place}, with {first}")
         biases = (
             checks.check_bias("gate_bias", gate_bias, (count, width), place),
             checks.check_bias("up_bias", up_bias, (count, width), place),
@@ -73,7 +78,8 @@ class Experts(Referable):
         )
         matrices = self._gate.stored, self._up.stored, self._down.stored
         self._activation, self.token_shape = activation, ("T", hidden)
-        self.stored = StoredExperts(matrices, resolve_activation(activation), biases, recipe)
+        resolved = resolve_ungated(activation) if gate is None else resolve_activation(activation)
+        self.stored = StoredExperts(matrices, resolved, biases, recipe, has_gate=gate is not None)
         self.planner = Planner(self.stored)
         super().__init__(expert_sources(self.planner))
 
@@ -95,13 +101,14 @@ class Experts(Referable):
     ) -> "Experts":
         """Quantises three float arrays. Arrays that have their format's type already are used as they are."""
         formats = resolve_formats(format)
-        place, first = checks.check_array("gate", gate, checks.ANY_FLOATS, ("E", "I", "H"))
+        name, array = ("up", up) if gate is None else ("gate", gate)
+        place, first = checks.check_array(name, array, checks.ANY_FLOATS, ("E", "I", "H"))
         count, width, hidden = first.shape
-        _check_sizes("gate", count, width, hidden)
+        _check_sizes(name, count, width, hidden)
         checks.check_array("up", up, checks.ANY_FLOATS, (count, width, hidden), place)
         checks.check_array("down", down, checks.ANY_FLOATS, (count, hidden, width), place)
         matrices = [
-            quantize(store(name, array), wanted, backend=backend, arch=arch)
+            None if array is None else quantize(store(name, array), wanted, backend=backend, arch=arch)
             for name, array, wanted in zip(("gate", "up", "down"), (gate, up, down), formats, strict=True)
         ]
         biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
@@ -157,8 +164,9 @@ class Experts(Referable):
         return cls(halves[order[0]], halves[order[1]], down, **options)
 
     @property
-    def gate(self) -> Quantized:
-        return self._gate
+    def gate(self) -> Any:
+        """A `Quantized`, or None."""
+        return self._gate if self.stored.has_gate else None
 
     @property
     def up(self) -> Quantized:
@@ -169,8 +177,8 @@ class Experts(Referable):
         return self._down
 
     @property
-    def matrices(self) -> tuple[Quantized, Quantized, Quantized]:
-        return self._gate, self._up, self._down
+    def matrices(self) -> tuple[Any, Quantized, Quantized]:
+        return self.gate, self._up, self._down
 
     @property
     def activation(self) -> Activation:
@@ -212,15 +220,16 @@ class Experts(Referable):
 
     def in_format(self, format: Formats, *, backend: str = "auto", arch: str | None = None) -> "Experts":
         """The same experts with their values quantised anew. A matrix that has its format already is kept."""
+        options: dict[str, Any] = {"backend": backend, "arch": arch}
         matrices = [
-            old if needs_no_quantizing(old.format, new) else quantize(_values_of(old), new, backend=backend, arch=arch)
+            old if not old or needs_no_quantizing(old.format, new) else quantize(_values_of(old), new, **options)
             for old, new in zip(self.matrices, resolve_formats(format), strict=True)
         ]
         return Experts(*matrices, activation=self._activation, recipe=self._recipe_for(matrices), **self.biases)
 
     def map(self, change: Callable[[StoredArray], StoredArray]) -> Self:
         """The same networks over other arrays."""
-        matrices = (quantized_of(matrix.map(change)) for matrix in self.stored.matrices)
+        matrices = (matrix and quantized_of(matrix.stored.map(change)) for matrix in self.matrices)
         biases = (None if bias is None else change(bias) for bias in self.stored.biases)
         named = dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
         return type(self)(*matrices, activation=self._activation, recipe=self.recipe, **named)
@@ -234,12 +243,13 @@ class Experts(Referable):
         changed = [new.format for old, new in zip(self.matrices, matrices, strict=True) if new is not old]
         if recipe is None or not changed:
             return recipe
-        carries_over = recipe.activations == Format("bf16") and all(map(is_decoded_by_default, changed))
+        only_bf16 = {recipe.activations, recipe.for_down().activations} == {Format("bf16")}
+        carries_over = only_bf16 and all(map(is_decoded_by_default, changed))
         return recipe if carries_over else None
 
     @property
     def format_name(self) -> str:
-        names = [str(matrix.format) for matrix in self.matrices]
+        names = [str(matrix.format) for matrix in self.matrices if matrix]
         return names[0] if len(set(names)) == 1 else f"({', '.join(names)})"
 
     @property

@@ -42,7 +42,7 @@ class BaseLayer(Referable):
         shared_gate: Any = None,
     ) -> None:
         checks.check_instance("experts", experts, Experts)
-        count, hidden = self._num_experts(experts), experts.gate.shape[2]
+        count, hidden = self._num_experts(experts), experts.up.shape[2]
         check_routing(routing, count, selection_bias)
         weight = _check_router_rows("router_weight", router_weight, (count, hidden), experts)
         place, device = weight.place, experts.stored.place.device
@@ -127,7 +127,7 @@ class BaseLayer(Referable):
 
     def _num_experts(self, experts: Experts) -> int:
         """Those that the router chooses from."""
-        return experts.gate.shape[0]
+        return experts.up.shape[0]
 
 
 def _with_gradients(x: Any, layer: BaseLayer, *, ids: Any = None, **options: Any) -> Any:
@@ -271,8 +271,8 @@ def _check_shared(shared: Any, gate: Any, experts: Experts, router: Place) -> St
             raise ValueError("shared_gate was given without a shared expert; pass one as shared=")
         return None
     checks.check_instance("shared", shared, Experts)
-    hidden = experts.gate.shape[2]
-    checks.check_shape("shared.gate", shared.gate.shape, (1, "I", hidden))
+    hidden = experts.up.shape[2]
+    checks.check_shape("shared.up", shared.up.shape, (1, "I", hidden))
     if shared.stored.place.device != experts.stored.place.device:
         raise ValueError(f"shared is on {shared.stored.place}; it must be on {experts.stored.place}, with experts")
     if gate is None:
@@ -286,7 +286,7 @@ def _check_router_rows(
 ) -> StoredArray:
     """Experts that compute in float32 have their router do so too."""
     stored = checks.check_stored(name, rows, shape, beside)
-    return stored.read_as(FLOAT32) if experts.gate.format.result_dtype == FLOAT32 else stored
+    return stored.read_as(FLOAT32) if experts.stored.matrices[0].format.result_dtype == FLOAT32 else stored
 
 
 def _as_row(tensor: Tensor) -> Tensor:

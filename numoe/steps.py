@@ -126,6 +126,9 @@ def grouped_gemm(
     if tactic is not None:
         check_tactic(tactic)
 
+    if isinstance(recipe, Recipe) and recipe.hidden_activations is not None:
+        raise ValueError("recipe has hidden_activations, which a lone GEMM cannot place; give its activations instead")
+
     chosen = choose_for_weights("b", [(b.stored, "silu", recipe)], backend, arch, home.device)
     recipe = resolve_recipe(recipe, b.format, chosen.arch)
     check_experts(chosen, home, StoredExperts((b.stored,) * 3, "silu", ()), Recipes(recipe, recipe, recipe), False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from emulate.activations import elementary
 from emulate.activations.formulas import Formula, Inexact
-from emulate.activations.named import formula_named, unknown_activation
+from emulate.activations.named import formula_named, ungated_formula_named, unknown_activation
 from emulate.activations.tracing import name_of, trace
 
 
@@ -45,6 +45,21 @@ def resolve_activation(activation: Activation) -> ResolvedActivation:
         obstacle = f"something that cannot be traced ({type(error).__name__}: {error})"
     refusal = f"the activation {name_of(activation)} uses {obstacle}, which a kernel cannot repeat bit for bit"
     return Untraced(_compile(activation), refusal)
+
+
+def resolve_ungated(activation: Activation) -> Formula:
+    """A function of one number, as a formula that ignores the gate. Each name stands for its function of the gate."""
+    if isinstance(activation, str):
+        return ungated_formula_named(activation)
+    if not callable(activation):
+        raise TypeError(unknown_activation(activation))
+    try:
+        return trace(activation, gated=False)
+    except Exception as error:  # The user's code may raise anything.
+        raise TypeError(
+            f"the experts have no gate, so the activation {name_of(activation)} must be a function of one number "
+            f"that can be traced ({type(error).__name__}: {error})"
+        ) from error
 
 
 def _maximum(x: np.ndarray, y: np.ndarray) -> np.ndarray:

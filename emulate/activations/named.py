@@ -8,6 +8,7 @@ from inspect import signature
 
 from emulate.activations.elementary import EXP_LIMIT
 from emulate.activations.formulas import Formula, Sheet, Value
+from emulate.checks import one_of
 
 _CALL = re.compile(r"(\w+)(?:\((.*)\))?")
 _GPT_OSS_ALPHA, _GPT_OSS_LIMIT = 1.702, 7
@@ -67,14 +68,17 @@ def _softcapped(gate: Value, up: Value, *, gate_cap: float = 4, up_cap: float = 
     return (capped_gate * gate.sheet.apply("sigmoid", gate)) * capped_up
 
 
+_OF_ONE_NUMBER: dict[str, Callable[[Value], Value]] = {
+    "silu": _silu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu": lambda x: _at_least(x, 0),
+    "relu2": lambda x: _at_least(x, 0) ** 2,
+}
 # The keyword-only parameters of each are those that its name may give.
 _KINDS: dict[str, Callable[..., Value]] = {
-    "silu": partial(_gated, _silu),
+    **{name: partial(_gated, function) for name, function in _OF_ONE_NUMBER.items()},
     "gpt_oss": _gpt_oss,
-    "gelu": partial(_gated, _gelu),
-    "gelu_tanh": partial(_gated, _gelu_tanh),
-    "relu": partial(_gated, lambda gate: _at_least(gate, 0)),
-    "relu2": partial(_gated, lambda gate: _at_least(gate, 0) ** 2),
     "softcapped": _softcapped,
 }
 
@@ -107,6 +111,13 @@ def formula_named(name: str) -> Formula:
             raise ValueError(f"activation is {name!r}; {match[1]} takes {' and '.join(known)}, each at most once")
         parameters[key] = _positive(name, key, text)
     return sheet.formula(function(*sheet.inputs, **parameters), name)
+
+
+@cache
+def ungated_formula_named(name: str) -> Formula:
+    one_of("for experts with no gate, activation", name, _OF_ONE_NUMBER, otherwise="a function of one number")
+    sheet = Sheet()
+    return sheet.formula(_OF_ONE_NUMBER[name](sheet.inputs[1]), name)
 
 
 def _positive(name: str, key: str, text: str) -> float:

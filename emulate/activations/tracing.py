@@ -18,15 +18,15 @@ from emulate.activations.formulas import Formula, Inexact, Sheet, Undecided, Val
 _MOST_BRANCHES = 200
 
 
-def trace(function: Callable[..., Any]) -> Formula:
+def trace(function: Callable[..., Any], *, gated: bool = True) -> Formula:
     """Raises Inexact, naming the operation, if the function has no Formula."""
-    formula = _trace(function)
-    if formula != _trace(function):
+    formula = _trace(function, gated)
+    if formula != _trace(function, gated):
         raise Inexact("a value that changes from call to call")
     return formula
 
 
-def _trace(function: Callable[..., Any]) -> Formula:
+def _trace(function: Callable[..., Any], gated: bool) -> Formula:
     sheet, branches = Sheet(), 0
     copy = _stand_in(function)
 
@@ -34,7 +34,7 @@ def _trace(function: Callable[..., Any]) -> Formula:
         nonlocal branches
         sheet.decided = decided
         try:
-            return copy(*sheet.inputs)
+            return copy(*sheet.inputs) if gated else copy(sheet.inputs[1])
         except Undecided as undecided:
             (condition,) = undecided.args
         if (branches := branches + 1) > _MOST_BRANCHES:

@@ -14,6 +14,7 @@ from numoe.checkpoints.block import MoEBlock
 from numoe.checkpoints.declarations import Declarations
 from numoe.checkpoints.families import EXPERT_COUNTS, family_of
 from numoe.checkpoints.files import Checkpoint
+from numoe.checkpoints.gguf_sources import find_gguf
 from numoe.checkpoints.saved_layer import read_saved_layer
 from numoe.experts import Formats
 from numoe.layer import MoELayer
@@ -34,12 +35,12 @@ def read_layer(
     """A `MoELayer`'s arguments. `choose` says, given their number, which of the routed experts to read."""
     layer = integer("layer", layer, 0)
     formats = [None] * 3 if format is None else resolve_formats(format)
-    if path := _single_file(source):
-        if not _is_gguf(path):  # The reader of saved layers says what else it is.
-            return read_saved_layer(path, layer, format, choose)
+    if gguf := find_gguf(source):
         from numoe.checkpoints.gguf_layer import read_gguf_layer  # Its package is slow to import.
 
-        return read_gguf_layer(path, layer, formats, choose)
+        return read_gguf_layer(gguf, layer, formats, choose)
+    if path := _single_file(source):  # The reader of saved layers says what else it is.
+        return read_saved_layer(path, layer, format, choose)
     checkpoint = Checkpoint(source)
     family, config = family_of(checkpoint.name, checkpoint.config, layer)
     declarations = Declarations(checkpoint, config)
@@ -81,14 +82,4 @@ def _single_file(source: Any) -> Path | None:
     if not isinstance(source, str | os.PathLike):
         return None
     path = user_path(source)
-    return path if path.is_file() or (path.suffix.lower() in (".gguf", ".safetensors") and not path.is_dir()) else None
-
-
-def _is_gguf(path: Path) -> bool:
-    """A GGUF file is known by its first bytes too, since model caches keep files under their hashes."""
-    if path.suffix.lower() == ".gguf":
-        return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+    return path if path.is_file() or (path.suffix.lower() == ".safetensors" and not path.is_dir()) else None

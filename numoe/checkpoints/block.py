@@ -104,6 +104,7 @@ class MoEBlock:
     def floats(self, name: str, *shape: int) -> Stored:
         """Some models keep a vector as a matrix of one row."""
         self._unexpected.discard(self._prefix + name)
+        self._declarations.check_unrotated(self._prefix + name)
         stored = self._checkpoint.find(self._prefix + name)
         return (stored.part(0) if stored.shape == (1, *shape) else stored).checked(FLOATS, shape)
 
@@ -195,6 +196,7 @@ class MoEBlock:
         ]
 
     def _matrix(self, name: str, shape: tuple[int, ...], **options: bool) -> FileMatrix:
+        self._declarations.check_unrotated(name)
         return find_matrix(self._checkpoint, Wanted(name, shape, self._declarations, **options))
 
 

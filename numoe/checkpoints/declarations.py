@@ -13,6 +13,7 @@ _QUANT_METHODS = ("fp8", "modelopt", "compressed-tensors", "mxfp4", "awq", "gptq
 _MODELOPT_CONFIG = "hf_quant_config.json"  # Older exports say nothing in config.json.
 _NUMOE_ONLY, _VERSION = "for_numoe_only", 1
 _UNQUANTISED = 16  # Bits.
+_OUTSIDE_A_LAYERS_RUN = ("weight_input", "weight_output", "q_attn", "k_cache")  # Folded into weights, or attention's.
 _FP8_BLOCK = resolve_format("fp8_block")
 
 
@@ -30,6 +31,13 @@ class Declared(NamedTuple):
     @property
     def needs_bf16_activations(self) -> bool:
         """Whether the default recipe, on some architecture, has narrower activations than the model was made for."""
+        if (
+            self.format.element == "e4m3"
+            and self.format.block
+            and self.format.scale == "float32"
+            and self.format != _FP8_BLOCK
+        ):
+            return True  # No kernel has FP8 activations in other blocks.
         narrowest_default = 4 if self.format == resolve_format("nvfp4") else 8
         return self.activation_bits > narrowest_default
 
@@ -48,19 +56,32 @@ class Declarations:
         method = self._fields.get("quant_method", "modelopt" if "quant_algo" in self._fields else None)
         if self._fields:
             one_of("quant_method in config.json", method, _QUANT_METHODS)
-        if self._fields.get("transform_config"):
-            raise ValueError("config.json has a transform_config; numoe does not rotate activations")
-        if (block := self._fields.get("weight_block_size")) not in (None, [128, 128]):
-            raise ValueError(f"weight_block_size in config.json is {block}; it must be [128, 128]")
+        self._rotated = _rotated_at_run_time(self._fields.get("transform_config"))
+        self._block = _block_size(self._fields.get("weight_block_size"))
         self._groups = [_group(*item) for item in _object("config_groups", self._fields.get("config_groups")).items()]
         self._modelopt_fields: dict[str, Any] | None = None
 
     def of(self, tensor: str, format: Format, *, by_modelopt: bool = False) -> Declared:
         """For a quantised matrix whose tensors look like `format`."""
         module = tensor.removesuffix(".weight")
+        if format == _FP8_BLOCK and self._block:
+            format = replace(format, block=self._block)
         declared = self._by_groups(module, format)
         algorithm_bits = self._by_algorithm(module) if by_modelopt else 0
         return declared._replace(activation_bits=max(declared.activation_bits, algorithm_bits))
+
+    def check_unrotated(self, tensor: str) -> None:
+        """A class, such as Linear, may be any module's."""
+        module = tensor.removesuffix(".weight")
+        for targets, ignored in self._rotated:
+            may_match = any(target.isidentifier() or _closeness(target, module) for target in targets)
+            if may_match and not any(_closeness(target, module) for target in ignored):
+                raise ValueError(f"transform_config in config.json rotates the activations of {module}; numoe does not")
+
+    @property
+    def shuffles_groups(self) -> bool:
+        """Whether GPTQ has put inputs that are not neighbours into one group."""
+        return self._fields.get("desc_act") is True and not self._fields.get("static_groups")
 
     def has_blocks(self, tensor: str) -> bool:
         """Whether an FP8 matrix is said to have a scale for each block of rows and columns."""
@@ -163,6 +184,30 @@ class _ConfigGroup(NamedTuple):
             raise ValueError(f"input_activations of {self.name} in config.json are {self.inputs['type']}, not floats")
         bits = self.inputs.get("num_bits", 8) if self.inputs else _UNQUANTISED
         return Declared(format, integer(f"num_bits of {self.name}'s input_activations in config.json", bits, 1))
+
+
+def _block_size(sides: Any) -> tuple[int, int] | None:
+    if sides is None:
+        return None
+    if not isinstance(sides, list) or len(sides) != 2:
+        raise ValueError(f"weight_block_size in config.json is {sides!r}; it must be two sizes")
+    rows, columns = (integer("a side of weight_block_size in config.json", side, 1) for side in sides)
+    return rows, columns
+
+
+def _rotated_at_run_time(config: Any) -> list[tuple[list[str], list[str]]]:
+    """The targets of each of compressed-tensors' rotations of activations, and those that it ignores."""
+    fields = _object("transform_config", config)
+    if fields and "config_groups" not in fields:
+        raise ValueError("transform_config in config.json has no config_groups, so what it rotates is unknown")
+    schemes = _object("config_groups of transform_config", fields.get("config_groups")).items()
+    uses = [_object(f"a use of {name}", use) for name, each in schemes for use in _object(name, each).get("apply", ())]
+    online = (use for use in uses if use.get("location") not in _OUTSIDE_A_LAYERS_RUN)
+    return [(_names(use.get("targets")), _names(use.get("ignore"))) for use in online]
+
+
+def _names(names: Any) -> list[str]:
+    return list(map(str, names)) if isinstance(names, list) else [] if names is None else [str(names)]
 
 
 def _type_of(format: Format) -> str:

@@ -1,6 +1,7 @@
 """Checks and decodes matrices of floats: plain ones, FP8 and FP4."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -38,8 +39,11 @@ def in_blocks(
     declared = wanted.declarations.of(wanted.name, resolve_format(preset), by_modelopt=by_modelopt)
     format = declared.format
     blocks = format.scale_shape(shape) or ()
-    if wanted.halves:  # No block may straddle gate and up.
-        blocks = (*stack, 2 * (format.scale_shape((rows // 2, columns)) or ())[0], blocks[-1])
+    if wanted.halves:
+        apart = (*stack, 2 * (format.scale_shape((rows // 2, columns)) or ())[0], blocks[-1])
+        if blocks != apart and scales.shape == blocks:
+            return _straddling(format, codes.checked((dtype_name(format.dtype),), shape), scales)
+        blocks = apart
     codes.checked((dtype_name(format.dtype),), (*blocks, 16) if grouped else format.data_shape(shape))
     try:
         # Where transformers saves experts apart, it drops the axes of length one.
@@ -59,6 +63,19 @@ def in_blocks(
 
     tensors = codes, scales._replace(shape=blocks), outer and outer.checked(FLOATS, *_one_each(stack))
     return FileMatrix(format, tensors, decode, declared.needs_bf16_activations)
+
+
+def _straddling(format: Format, codes: Stored, scales: Stored) -> FileMatrix:
+    """Blocks that run on from gate into up, as lower ones that do not, with each scale repeated."""
+    assert format.block is not None
+    rows, (height, width) = codes.shape[-2], format.block
+    lower = math.gcd(rows // 2, height)
+    format = replace(format, block=(lower, width))
+
+    def decode(codes: np.ndarray, scales: np.ndarray) -> QuantizedArray:
+        return QuantizedArray(codes, scales.astype(np.float32).repeat(height // lower, 0)[: rows // lower], format)
+
+    return FileMatrix(format, (codes, scales.checked(_scale_dtypes(format), scales.shape)), decode, True)
 
 
 modelopt_nvfp4 = partial(in_blocks, "nvfp4", by_modelopt=True)

@@ -6,10 +6,8 @@ strings, and gives up on a whole file for one tensor of a type that it does not 
 
 import math
 import os
-import re
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import gguf
@@ -20,9 +18,9 @@ from emulate.formats.ggml import TYPE_NAMES
 from emulate.formats.quantizers import QuantizedArray
 from emulate.integers import round_up
 from numoe.arrays.checks import check_shape
-from numoe.checkpoints.local_file import LocalFile
+from numoe.checkpoints.gguf_sources import PART, GgufSource
+from numoe.checkpoints.sources import Span
 
-_PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
 _TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 _FORMATS = {name.removeprefix("gguf_").upper(): Format(name) for name in TYPE_NAMES}
 _VERSIONS = (2, 3)
@@ -59,7 +57,7 @@ class GgufTensor(NamedTuple):
     name: str
     type: int
     shape: tuple[int, ...]  # Columns last.
-    file: LocalFile
+    file: GgufSource
     start: int
 
     @property
@@ -85,21 +83,25 @@ class GgufTensor(NamedTuple):
         start = self.start + indices.start * self.size // self.shape[0]
         return self._replace(shape=(len(indices), *self.shape[1:]), start=start)
 
+    @property
+    def span(self) -> Span:
+        return Span(self.file.file, self.start, self.size)
+
     def read(self) -> QuantizedArray:
-        data = self.file.read(self.start, self.size).view(self.format.dtype)
+        data = self.file.source.read(self.span).view(self.format.dtype)
         return QuantizedArray(data.reshape(self.format.data_shape(self.shape)), None, self.format)
 
 
 class GgufFile:
     """Any part of a split file stands for all of them."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: GgufSource) -> None:
         self.name, parts = str(path), [_read_header(path)]
         count = parts[0].values.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT, 1)
         if type(count) is not int:
             raise ValueError(f"{gguf.Keys.Split.LLM_KV_SPLIT_COUNT} in {path} is {count!r}; it must be an integer")
         if count > 1:
-            parts = [_read_header(_part(path, number, count)) for number in range(1, count + 1)]
+            parts = [_read_part(path, number, count) for number in range(1, count + 1)]
         self.values = parts[0].values
         self.tensors = {tensor.name: tensor for part in parts for tensor in part.tensors}
         expected = self.values.get(gguf.Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT) if len(parts) > 1 else None
@@ -107,40 +109,40 @@ class GgufFile:
             raise ValueError(f"{path} has tensors twice or not at all; are its parts from different files?")
 
 
-def _part(path: Path, number: int, count: int) -> Path:
-    if not (match := _PART.fullmatch(path.name)):
-        raise ValueError(f"{path} is one of {count} parts; they must keep names like NAME-00001-of-{count:05}.gguf")
-    part = path.with_name(f"{match[1]}-{number:05}-of-{count:05}{match[2]}")
-    if not part.is_file():
-        raise FileNotFoundError(f"part {number} of {count} is missing: there is no file {part}")
-    return part
-
-
 class _GgufHeader(NamedTuple):
     values: dict[str, Any]
     tensors: list[GgufTensor]
 
 
-def _read_header(path: Path) -> _GgufHeader:
-    file = LocalFile(path)
-    with file.opened() as stream:
+def _read_part(path: GgufSource, number: int, count: int) -> _GgufHeader:
+    if not (match := PART.fullmatch(path.file)):
+        raise ValueError(f"{path} is one of {count} parts; they must keep names like NAME-00001-of-{count:05}.gguf")
+    try:
+        return _read_header(path._replace(file=f"{match[1]}-{number:05}-of-{count:05}{match[2]}"))
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"part {number} of {count} is missing: {error}") from None
+
+
+def _read_header(path: GgufSource) -> _GgufHeader:
+    size = path.source.size_of(path.file)
+    with path.source.stream(path.file) as stream:
         if stream.read(8) in [b"GGUF" + version.to_bytes(4, "big") for version in _VERSIONS]:
             raise ValueError(f"{path} is big-endian; convert it with `gguf-convert-endian FILE little`")
         stream.seek(0)
         try:
-            header = _HeaderReader(stream, file).header()
-        except (ValueError, OSError, OverflowError, RecursionError, struct.error) as error:
+            header = _HeaderReader(stream, path, size).header()
+        except (ValueError, OverflowError, RecursionError, struct.error) as error:
             cause = f"in its header: {error}"
             raise ValueError(f"{path} is cut off or is no GGUF file ({cause}); download it again") from None
     for tensor in header.tensors:
-        if tensor.start + tensor.size > file.size:
+        if tensor.start + tensor.size > size:
             raise ValueError(f"{path} is cut off: it ends before the tensor {tensor.name} does; download it again")
     return header
 
 
 class _HeaderReader:
-    def __init__(self, stream: BinaryIO, file: LocalFile) -> None:
-        self._stream, self._file = stream, file
+    def __init__(self, stream: BinaryIO, file: GgufSource, size: int) -> None:
+        self._stream, self._file, self._size = stream, file, size
 
     def header(self) -> _GgufHeader:
         magic, version, tensor_count, key_count = self._numbers("IIQQ")
@@ -193,6 +195,6 @@ class _HeaderReader:
 
     def _bounded(self, count: int) -> int:
         """A count of things that take at least a byte each."""
-        if count > self._file.size - self._stream.tell():
+        if count > self._size - self._stream.tell():
             raise ValueError("it ends too early")
         return count

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from emulate.checks import integer
 from emulate.routing import Routing
@@ -92,14 +92,30 @@ def _deepseek(keys: LayerKeys) -> Routing:
     return _from_keys(keys, _SIGMOID if is_glm else _SOFTMAX)
 
 
+def _minimax(keys: LayerKeys) -> Routing:
+    return replace(_from_keys(keys), renormalize=True)
+
+
+class GgufFamily(NamedTuple):
+    routing: Callable[[LayerKeys], Routing]
+    has_shared_gate: bool = False
+    has_biases: bool = False  # Of the router and of each projection.
+    activation: str = "silu"
+
+
 # By `general.architecture`.
-ROUTINGS: dict[str, Callable[[LayerKeys], Routing]] = {
-    "deepseek2": _deepseek,
-    "glm-dsa": _from_keys,
-    "glm4moe": _from_keys,
-    "granitemoe": _renormalized,
-    "llama": _renormalized,  # Mixtral.
-    "olmoe": _softmax,
-    "qwen35moe": _renormalized,
-    "qwen3moe": _renormalized,
+FAMILIES = {
+    "deepseek2": GgufFamily(_deepseek),
+    "deepseek32": GgufFamily(_from_keys),
+    "glm-dsa": GgufFamily(_from_keys),
+    "glm4moe": GgufFamily(_from_keys),
+    "gpt-oss": GgufFamily(_renormalized, has_biases=True, activation="gpt_oss"),
+    "granitemoe": GgufFamily(_renormalized),
+    "llama": GgufFamily(_renormalized),  # Mixtral.
+    "minimax-m2": GgufFamily(_minimax),
+    "olmoe": GgufFamily(_softmax),
+    "qwen2moe": GgufFamily(_softmax, has_shared_gate=True),
+    "qwen35moe": GgufFamily(_renormalized, has_shared_gate=True),
+    "qwen3moe": GgufFamily(_renormalized),
+    "qwen3next": GgufFamily(_renormalized, has_shared_gate=True),
 }

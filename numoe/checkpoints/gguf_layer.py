@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,26 +11,28 @@ from emulate.formats import Format, quantizers
 from emulate.formats.quantizers import QuantizedArray
 from numoe.arrays import checks
 from numoe.checkpoints.gguf_file import GgufFile, GgufTensor
-from numoe.checkpoints.gguf_keys import ROUTINGS, LayerKeys, check_activation, scores_groups_by_two
+from numoe.checkpoints.gguf_keys import FAMILIES, LayerKeys, check_activation, scores_groups_by_two
+from numoe.checkpoints.gguf_sources import GgufSource
 from numoe.checkpoints.stack import Stack
 from numoe.experts import Experts
 from numoe.quantized import Quantized
 
+_PROJECTIONS = ("gate", "up", "down")
 _ROUTER = "ffn_gate_inp.weight"
 _ANY_ROUTER = re.compile(rf"blk\.(\d+)\.{re.escape(_ROUTER)}")
 _OF_THE_BLOCK = ("ffn_gate", "ffn_up", "ffn_down", "exp_probs")  # How the names of a layer's MoE tensors begin.
 
 
 def read_gguf_layer(
-    path: Path, layer: int, formats: Sequence[Format | None], choose: Callable[[int], range]
+    path: GgufSource, layer: int, formats: Sequence[Format | None], choose: Callable[[int], range]
 ) -> dict[str, Any]:
     """See `read_layer`."""
     file = GgufFile(path)
     architecture: Any = file.values.get("general.architecture")
-    one_of(f"the architecture of {file.name}", architecture, ROUTINGS)
-    keys = LayerKeys(file, architecture, layer)
+    one_of(f"the architecture of {file.name}", architecture, FAMILIES)
+    family, keys = FAMILIES[architecture], LayerKeys(file, architecture, layer)
     tensors = _BlockTensors(file, layer)
-    routing, count, hidden = ROUTINGS[architecture](keys), keys.size("expert_count"), keys.size("embedding_length")
+    routing, count, hidden = family.routing(keys), keys.size("expert_count"), keys.size("embedding_length")
     routing.check(count)
     check_activation(keys)
 
@@ -40,16 +41,26 @@ def read_gguf_layer(
         arguments["selection_bias"] = tensors.floats("exp_probs_b.bias", count)
     elif scores_groups_by_two(keys, routing):  # As numoe does given a bias.
         arguments["selection_bias"] = np.zeros(count, np.float32)
-    networks = {"experts": (tensors.network("exps", hidden, count), choose(count))}
+    routed, chosen, biases = tensors.network("exps", hidden, count), choose(count), {}
+    if family.has_biases:
+        arguments["router_bias"] = tensors.floats("ffn_gate_inp.bias", count)
+        for part, projection in zip(_PROJECTIONS, routed, strict=True):
+            bias = tensors.floats(f"ffn_{part}_exps.bias", count, len(projection.rows))
+            biases[f"{part}_bias"] = bias[chosen.start : chosen.stop]
+    networks: dict[str, tuple[list[_GgufProjection], range, dict[str, Any]]] = {"experts": (routed, chosen, biases)}
     if tensors.has("ffn_down_shexp.weight") or keys.get("expert_shared_count", int):
-        networks["shared"] = tensors.network("shexp", hidden), range(1)
-        if architecture == "qwen35moe":
+        networks["shared"] = tensors.network("shexp", hidden), range(1), {}
+        if family.has_shared_gate:
             gate = "ffn_gate_inp_shexp.weight"
             arguments["shared_gate"] = tensors.floats(gate, *[1] * (tensors.rank(gate) - 1), hidden)
     tensors.finish()
-    for name, (projections, wanted) in networks.items():
-        pairs = zip(projections, formats, strict=True)
-        arguments[name] = Experts(*(projection.read(wanted, format) for projection, format in pairs))
+    parts = (
+        part for projections, wanted, _ in networks.values() for each in projections for part in each.parts(wanted)
+    )
+    path.source.prefetch((part.span for part in parts), f"layer {layer} of {file.name}")
+    for name, (projections, wanted, options) in networks.items():
+        matrices = (projection.read(wanted, format) for projection, format in zip(projections, formats, strict=True))
+        arguments[name] = Experts(*matrices, activation=family.activation, **options)
     return arguments
 
 
@@ -59,12 +70,16 @@ class _GgufProjection(NamedTuple):
     tensor: GgufTensor
     rows: range
 
-    def read(self, experts: range, format: Format | None) -> Quantized:
+    def parts(self, experts: range) -> list[GgufTensor]:
         *_, height, columns = self.tensor.shape
         all_rows = self.tensor._replace(shape=(experts.stop * height, columns))
+        start, stop = self.rows.start, self.rows.stop
+        return [all_rows.part(range(expert * height + start, expert * height + stop)) for expert in experts]
+
+    def read(self, experts: range, format: Format | None) -> Quantized:
         stack = Stack(len(experts), format)
-        for index, expert in enumerate(experts):
-            matrix = all_rows.part(range(expert * height + self.rows.start, expert * height + self.rows.stop)).read()
+        for index, part in enumerate(self.parts(experts)):
+            matrix = part.read()
             if format not in (None, matrix.format):
                 matrix = QuantizedArray(_values(matrix), None, Format("gguf_f32"))
             stack.put(index, matrix)

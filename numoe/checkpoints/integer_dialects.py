@@ -1,5 +1,7 @@
 """Checks and decodes matrices of integers, as compressed-tensors, AWQ and GPTQ store them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from emulate.formats import Format
@@ -38,11 +40,12 @@ def compressed(
     def decode(
         words: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, indices: np.ndarray | None
     ) -> QuantizedArray:
-        _check_groups_in_order(groups, indices, format)
         if zeros is None:
             signs = np.uint8(0x88 if bits == 4 else 0x80)
-            return QuantizedArray((words.view(np.uint8) ^ signs).view(format.dtype), scales, format)
-        return QuantizedArray(words.view(np.uint8), scales, format, zero_points=_fields(zeros.T, bits).T)
+            matrix = QuantizedArray((words.view(np.uint8) ^ signs).view(format.dtype), scales, format)
+        else:
+            matrix = QuantizedArray(words.view(np.uint8), scales, format, zero_points=_fields(zeros.T, bits).T)
+        return _in_groups(matrix, groups, indices, may_be_shuffled=True)
 
     return FileMatrix(format, (words, scales, zeros, groups), decode)
 
@@ -70,12 +73,12 @@ def awq_or_gptq(
     def decode(
         words: np.ndarray, scales: np.ndarray, zeros: np.ndarray, indices: np.ndarray | None, addends: np.ndarray | None
     ) -> QuantizedArray:
-        _check_groups_in_order(groups, indices, format)
         if bias and addends is not None and addends.any():  # AutoGPTQ writes zeros for a model that has none.
             raise ValueError(f"{bias.name} is not zero, though the experts of this model_type have no bias")
         data = pack(by_output(words)) if layout == "awq" else np.ascontiguousarray(words.T).view(np.uint8)
         zero_points = (by_output(zeros) + (layout == "gptq")) & (1 << bits) - 1  # Its first version stores one less.
-        return QuantizedArray(data, scales.T, format, zero_points=zero_points)
+        matrix = QuantizedArray(data, scales.T, format, zero_points=zero_points)
+        return _in_groups(matrix, groups, indices, may_be_shuffled=wanted.declarations.shuffles_groups)
 
     return FileMatrix(format, (words, scales, zeros, groups, bias), decode)
 
@@ -91,10 +94,19 @@ def _fields(words: np.ndarray, bits: int) -> np.ndarray:
     return unpack(np.ascontiguousarray(words).view(np.uint8), element_named(f"uint{bits}"))
 
 
-def _check_groups_in_order(stored: Stored | None, groups: np.ndarray | None, format: Format) -> None:
-    assert format.block is not None
-    if stored and groups is not None and (groups != np.arange(len(groups)) // format.block[1]).any():
-        raise ValueError(
-            f"{stored.name} shuffles the inputs among the groups, as desc_act and actorder do; "
-            "numoe reads only groups of neighbouring inputs"
-        )
+def _in_groups(
+    matrix: QuantizedArray, stored: Stored | None, groups: np.ndarray | None, *, may_be_shuffled: bool
+) -> QuantizedArray:
+    """Where `groups` may name any group for each input, every weight gets its own copy of its scale and zero point."""
+    if stored is None or groups is None:
+        return matrix
+    scales, zeros, block = matrix.scales, matrix.zero_points, matrix.format.block
+    assert scales is not None and block is not None
+    if not may_be_shuffled:
+        if (groups != np.arange(len(groups)) // block[1]).any():
+            raise ValueError(f"{stored.name} shuffles the inputs among the groups, though config.json has no desc_act")
+        return matrix
+    if not 0 <= groups.min() <= groups.max() < scales.shape[1]:
+        raise ValueError(f"{stored.name} names a group outside 0 to {scales.shape[1] - 1}")
+    format = replace(matrix.format, block=(1, 1))
+    return QuantizedArray(matrix.data, scales[:, groups], format, None, None if zeros is None else zeros[:, groups])

@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub.utils import tqdm
 
@@ -31,9 +31,7 @@ class _Layer(NamedTuple):
 
 def write_quantized(source: str | os.PathLike[str], folder: Path, preset: str) -> bool:
     """Whether other libraries may read the result too. `folder` appears only once it is complete."""
-    one_of("format", preset, ENCODINGS)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} exists and is not an empty folder; choose another name, or remove it")
+    _check_target(folder, preset)
     checkpoint, format, encoding = Checkpoint(source), resolve_format(preset), ENCODINGS[preset]
     layers = _layers_with_experts(checkpoint, format)
     replaced = {tensor.name for layer in layers for tensor in layer.experts.tensors()}
@@ -64,6 +62,22 @@ def write_quantized(source: str | os.PathLike[str], folder: Path, preset: str) -
             shutil.copyfile(path, draft / path.name)
         write_atomically(draft / CONFIG, json.dumps(config, indent=2).encode())  # Last: nothing loads without it.
     return is_common
+
+
+def write_quantized_model(save: Callable[[str], object], folder: Path, preset: Any) -> bool:
+    """`write_quantized`, of the checkpoint that `save` writes into a folder."""
+    _check_target(folder, preset)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{folder.name}-unquantised-", dir=folder.parent) as unquantised:
+        save(unquantised)
+        return write_quantized(unquantised, folder, preset)
+
+
+def _check_target(folder: Path, preset: Any) -> None:
+    one_of("format", preset, ENCODINGS)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists and is not an empty folder; choose another name, or remove it")
 
 
 def _layers_with_experts(checkpoint: Checkpoint, format: Format) -> list[_Layer]:

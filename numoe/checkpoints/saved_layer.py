@@ -35,7 +35,7 @@ def save(layer: BaseLayer, path: str | os.PathLike[str]) -> None:
     path, settings = user_path(path), describe(layer)
     if path.suffix.lower() == ".gguf":
         raise ValueError(f"path is {path}, which would be loaded as a GGUF file; end it in .safetensors")
-    count, first = layer.experts.gate.shape[0], settings["first_expert"]
+    count, first = layer.experts.up.shape[0], settings["first_expert"]
     if count < layer.router_weight.shape[0]:
         _check_shard_replaces(path, range(first, first + count))
 
@@ -62,7 +62,7 @@ def _check_shard_replaces(path: Path, experts: range) -> None:
 
 def _arrays_of(prefix: str, experts: Experts) -> dict[str, np.ndarray]:
     arrays = {f"{prefix}.{name}": to_numpy(bias) for name, bias in experts.biases.items() if bias is not None}
-    for name, matrix in zip(MATRICES, map(on_host, experts.matrices), strict=True):
+    for name, matrix in [(name, on_host(each)) for name in MATRICES if (each := getattr(experts, name))]:
         for part in _MATRIX_ARRAYS:
             if (array := getattr(matrix, part)) is not None:
                 # Safetensors has no type for most small floats, so all go as their bits.
@@ -100,16 +100,16 @@ def _settings_of(file: SavedFile) -> Settings:
 
 
 def _experts_in(file: SavedFile, settings: Settings) -> range:
-    return range(settings.first_expert, settings.first_expert + file.shapes["experts.gate.data"][0])
+    return range(settings.first_expert, settings.first_expert + file.shapes["experts.up.data"][0])
 
 
 def _read_experts(
     file: SavedFile, prefix: str, settings: ExpertSettings, indices: range, format: Formats | None
 ) -> Experts:
-    def matrices(run: range) -> Iterator[Quantized]:
+    def matrices(run: range) -> Iterator[Quantized | None]:
         for name, stored in zip(MATRICES, settings.formats, strict=True):
             arrays: dict[str, Any] = {part: file.read(f"{prefix}.{name}.{part}", run) for part in _MATRIX_ARRAYS}
-            yield Quantized(format=stored, **arrays)
+            yield None if stored is None else Quantized(format=stored, **arrays)
 
     biases = {name: file.read(f"{prefix}.{name}", indices) for name in _BIASES}
     if format is None:
@@ -119,8 +119,9 @@ def _read_experts(
         expert = Experts(*matrices(range(index, index + 1)), recipe=settings.recipe)
         expert = expert.in_format(format, backend="emulate")
         for stack, matrix in zip(stacks, expert.matrices, strict=True):
-            stack.put(place, on_host(matrix).matrix(0))
-    converted = (stack.quantized() for stack in stacks)
+            if matrix:
+                stack.put(place, on_host(matrix).matrix(0))
+    converted = (stored and stack.quantized() for stack, stored in zip(stacks, settings.formats, strict=True))
     return Experts(*converted, activation=settings.activation, recipe=expert.recipe, **biases)
 
 

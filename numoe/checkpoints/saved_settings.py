@@ -15,7 +15,7 @@ MATRICES = ("gate", "up", "down")
 
 
 class ExpertSettings(NamedTuple):
-    formats: list[Format]
+    formats: list[Format | None]  # None for a gate that the experts lack.
     activation: str
     recipe: Recipe | None
 
@@ -41,16 +41,21 @@ def describe(layer: BaseLayer) -> dict[str, Any]:
 def _describe_experts(name: str, experts: Experts) -> dict[str, Any]:
     if not isinstance(experts.activation, str):
         raise _refusal(f"{name}.activation", experts.activation)
-    formats = {matrix: getattr(experts, matrix).format for matrix in MATRICES}
+    formats = {name: matrix.format for name in MATRICES if (matrix := getattr(experts, name))}
     for matrix, format in formats.items():
         _check_is_data(f"{name}.{matrix}.format.scale_rule", format.scale_rule)
-    if experts.recipe and experts.recipe.activations:
-        _check_is_data(f"{name}.recipe.activations.scale_rule", experts.recipe.activations.scale_rule)
+    for field in ("activations", "hidden_activations"):
+        if format := getattr(experts.recipe, field, None):
+            _check_is_data(f"{name}.recipe.{field}.scale_rule", format.scale_rule)
     return {
         "formats": {matrix: asdict(format) for matrix, format in formats.items()},
         "activation": experts.activation,
-        "recipe": experts.recipe and asdict(experts.recipe),
+        "recipe": experts.recipe and _describe_recipe(experts.recipe),
     }
+
+
+def _describe_recipe(recipe: Recipe) -> dict[str, Any]:
+    return {key: value for key, value in asdict(recipe).items() if value or key != "hidden_activations"}
 
 
 def _check_is_data(name: str, value: Any) -> None:
@@ -71,13 +76,14 @@ def parse(fields: dict[str, Any]) -> Settings:
 
 def _parse_experts(fields: dict[str, Any]) -> ExpertSettings:
     resolve_activation(fields["activation"])
-    formats = [Format(**fields["formats"][matrix]) for matrix in MATRICES]
+    formats = [Format(**own) if (own := fields["formats"].get(matrix)) else None for matrix in MATRICES]
     return ExpertSettings(formats, fields["activation"], fields["recipe"] and _parse_recipe(**fields["recipe"]))
 
 
-def _parse_recipe(activations: Any, accumulator: Any, promote_every: Any) -> Recipe:
+def _parse_recipe(activations: Any, accumulator: Any, promote_every: Any, hidden_activations: Any = None) -> Recipe:
     return Recipe(
         activations=activations and Format(**activations),
         accumulator=accumulator and Accumulator(**accumulator),
         promote_every=promote_every,
+        hidden_activations=hidden_activations and Format(**hidden_activations),
     )

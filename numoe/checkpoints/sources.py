@@ -1,5 +1,6 @@
 """Where a checkpoint's bytes are: in a folder, or on the Hugging Face hub, which is asked for just those needed."""
 
+import io
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -44,6 +45,8 @@ def open_source(source: str | os.PathLike[str]) -> "CheckpointSource":
 class CheckpointSource:
     """A folder."""
 
+    bytes_to_read_ahead = 1 << 16
+
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self._folder = name, folder
         self._local: dict[str, LocalFile] = {}
@@ -69,28 +72,71 @@ class CheckpointSource:
         files = (path for path in self._folder.iterdir() if path.is_file() and not path.name.startswith("."))
         return [path for path in files if not any(map(path.match, _NOT_COMPANIONS))]
 
+    def size_of(self, file: str) -> int:
+        return self._existing(file).size
+
     def read(self, span: Span) -> np.ndarray:
-        local = self.local(span.file)
-        if local is None:
-            raise FileNotFoundError(f"{self.name} has no {span.file}")
+        local = self._existing(span.file)
         if span.start + span.size > local.size:
             raise self.damaged(span.file, "it ends too early")
         return local.read(span.start, span.size)
 
+    def stream(self, file: str) -> BinaryIO:
+        return io.BufferedReader(_RawStream(self, file), self.bytes_to_read_ahead)
+
+    def _existing(self, file: str) -> LocalFile:
+        if (local := self.local(file)) is None:
+            raise FileNotFoundError(f"{self.name} has no {file}")
+        return local
+
     def damaged(self, file: str, cause: object) -> ValueError:
-        return ValueError(f"{self.name}/{file} is cut off or is no safetensors file ({cause}); download it again")
+        return ValueError(
+            f"{self.name}/{file} is cut off or is no {Path(file).suffix[1:]} file ({cause}); download it again"
+        )
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, source: CheckpointSource, file: str) -> None:
+        self._source, self._file, self._size, self._place = source, file, source.size_of(file), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = min(offset + (0, self._place, self._size)[whence], self._size)
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        if size := min(len(buffer), self._size - self._place):
+            buffer[:size] = self._source.read(Span(self._file, self._place, size)).data
+            self._place += size
+        return size
 
 
 class Hub(CheckpointSource):
     """One commit of a model. A file that the hub's own cache has whole is read there; of others, spans are cached."""
 
-    def __init__(self, name: str) -> None:
+    bytes_to_read_ahead = 1 << 21
+
+    def __init__(self, name: str, file: str = CONFIG) -> None:
+        """`file` settles the commit. A config is downloaded for that, so that it settles it offline too."""
         import huggingface_hub
 
         self.name = name
-        with self._explained(CONFIG):
-            super().__init__(name, Path(huggingface_hub.hf_hub_download(name, CONFIG)).parent)
+        with self._explained(file):
+            found = huggingface_hub.hf_hub_download(name, file, dry_run=file != CONFIG)
+        path = Path(found if isinstance(found, str) else found.local_path)
+        super().__init__(name, path.parents[file.count("/")])
         self._commit = self._folder.name
+
+    def size_of(self, file: str) -> int:
+        import huggingface_hub
+
+        with self._explained(file):
+            return huggingface_hub.hf_hub_download(self.name, file, revision=self._commit, dry_run=True).file_size
 
     def whole(self, file: str) -> Path:
         import huggingface_hub

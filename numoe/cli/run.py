@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         layer_origin = f"synthetic, seed {seed}, made offline"
     else:
         layer, layer_origin = load(source, layer=index, format=only_format), f"{source}, layer {index}"
-    count, width, hidden = layer.experts.gate.shape
+    count, width, hidden = layer.experts.up.shape
     if activations is None:
         checks.check_slots("--tokens", (tokens, layer.routing.top_k))
         x, tokens_origin = synthetic_tokens(tokens, hidden, seed=seed), f"synthetic, seed {seed}"

@@ -108,9 +108,9 @@ class Planner:
                 raise ValueError(f"the tokens are on GPU {device}; they must be on GPU {router}, with router_weight")
             device = router
         gemms = [
-            (matrix, network.activation, network.recipe_under(recipe))
+            (matrix, network.activation, own)
             for network in self.networks
-            for matrix in network.matrices
+            for matrix, own in zip(network.matrices, network.recipes_under(recipe), strict=True)
         ]
         chosen = choose_for_weights("the experts", gemms, backend, arch, device)
         gate, up, down, *shared = (resolve_recipe(each, matrix.format, chosen.arch) for matrix, _, each in gemms)

@@ -30,6 +30,7 @@ class ExpertWeights:
     down_bias: Tensor | None = None  # float32 [E, H]
     shared: "Shared | None" = None
     layouts: tuple[WeightLayout, ...] = (AS_STORED,) * 3  # Gate's, up's and down's.
+    has_gate: bool = True  # If not, `gate` is up, and the activation ignores its product.
 
     @property
     def backward_format(self) -> Format:

@@ -1,7 +1,6 @@
 """A layer's arrays where their owner keeps them, and how a backend gets them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +28,7 @@ class StoredExperts(NamedTuple):
     activation: ResolvedActivation
     biases: tuple[StoredArray | None, ...]
     recipe: Recipe | None = None
+    has_gate: bool = True  # If not, the first two matrices are both up.
 
     @property
     def place(self) -> Place:
@@ -41,7 +41,8 @@ class StoredExperts(NamedTuple):
     @property
     def trainable(self) -> list[StoredArray | None]:
         """What gets the gradient of each matrix and of each bias. Codes that have no master get none."""
-        return [*map(_trainable, self.matrices), *self.biases]
+        gate, up, down = map(_trainable, self.matrices)
+        return [gate if self.has_gate else None, up, down, *self.biases]
 
     @property
     def backward_dtype(self) -> np.dtype:
@@ -49,13 +50,13 @@ class StoredExperts(NamedTuple):
 
     def map(self, change: Callable[[StoredArray], StoredArray]) -> "StoredExperts":
         gate, up, down = (matrix.map(change) for matrix in self.matrices)
-        return self._replace(matrices=(gate, up, down), biases=tuple(bias and change(bias) for bias in self.biases))
+        biases = tuple(bias and change(bias) for bias in self.biases)
+        return self._replace(matrices=(gate if self.has_gate else up, up, down), biases=biases)
 
-    def recipe_under(self, given: Recipe | None) -> Recipe | None:
-        """These experts' own recipe, but for the fields that a call gives."""
-        if given is None or self.recipe is None:
-            return given or self.recipe
-        return replace(self.recipe, **{name: value for name, value in vars(given).items() if value is not None})
+    def recipes_under(self, given: Recipe | None) -> list[Recipe | None]:
+        """For gate, up and down: these experts' own recipe, but for the fields that a call gives."""
+        recipe = given.over(self.recipe) if given else self.recipe
+        return [recipe, recipe, recipe and recipe.for_down()]
 
     def for_backend(
         self, backend: Backend, recipes: Recipes, backward: bool, shared: Shared | None = None
@@ -66,7 +67,9 @@ class StoredExperts(NamedTuple):
         )
         gate, up, down = map(weights_for, self.matrices, [backend] * 3, layouts)
         gate_bias, up_bias, down_bias = (placed_for(bias, backend) for bias in self.biases)
-        return ExpertWeights(gate, up, down, self.activation, gate_bias, up_bias, down_bias, shared, layouts)
+        return ExpertWeights(
+            gate, up, down, self.activation, gate_bias, up_bias, down_bias, shared, layouts, self.has_gate
+        )
 
     def on_host(self, shared: Shared | None = None) -> ExpertWeights:
         gate, up, down = (matrix.on_host() for matrix in self.matrices)

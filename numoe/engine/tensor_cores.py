@@ -96,9 +96,11 @@ class TensorCoreKernels(KernelFamily):
         x = _token_rows(inputs[self.recipes.gate.activations], rows)
         hidden = _empty_hidden(self.program, rows.groups.rows, width, self.recipes.down.activations)
         fits = tactic.decodes_first or not config.permuted or fits_wide_tiles(experts.gate.data, experts.up.data)
-        together = fits and experts.gate.format == experts.up.format and tactic == self._up_tactic
+        together = fits and experts.has_gate and experts.gate.format == experts.up.format and tactic == self._up_tactic
         kept = self.kept if together and self.kept and self.kept.dtype == config.spec.result else None
-        if not together:
+        if not experts.has_gate:
+            gate = up = self._products(tactic, x, [self.up], rows)
+        elif not together:
             gate = self._products(tactic, x, [self.gate], rows)
             up = self._products(
                 self._up_tactic, _token_rows(inputs[self.recipes.up.activations], rows), [self.up], rows

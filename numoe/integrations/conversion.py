@@ -1,7 +1,8 @@
 """Runs the experts of a whole transformers model in other arithmetic."""
 
+import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -9,10 +10,15 @@ import torch
 
 from emulate.activations import Activation
 from emulate.recipe import Recipe
-from numoe.experts import Formats
-from numoe.integrations.converted_experts import ConversionOptions, ConvertedExperts
-from numoe.integrations.model_layers import experts_by_layer
-from numoe.integrations.transformers_experts import weights_of
+from numoe.arrays import checks
+from numoe.checkpoints.quantizing import write_quantized_model
+from numoe.engine.caller import warn_caller
+from numoe.experts import Experts, Formats
+from numoe.integrations.converted_experts import ConversionOptions, ConvertedExperts, GivenExperts
+from numoe.integrations.model_layers import experts_by_layer, is_llama4_block, unwrapped
+from numoe.integrations.torch_experts import FusedWeights
+from numoe.integrations.transformers_experts import llama4_weights, weights_of
+from numoe.outputs import user_path
 
 _IN_AN_ADAPTER = "base_layer"  # What PEFT calls a module that it wraps.
 
@@ -26,26 +32,60 @@ def convert(
     arch: str | None = None,
     backend: str = "auto",
     layers: int | Iterable[int] | None = None,
+    experts: Mapping[int, Experts] | None = None,
 ) -> "Conversion":
     """Runs the routed experts of a transformers model through numoe, in `format` or else in their own.
 
     `layers` count from 0, or back from -1; by default they are all that have experts. The model's parameters are left
     as they are, and each call uses them as they are then. If any layer is refused, none is changed.
+    `experts` gives some layers codes of the user's own instead, by their number.
     """
     options = ConversionOptions(format, recipe, activation, arch, backend)
-    chosen = experts_by_layer(model, layers)
-    converted = {number: ConvertedExperts(options).check(weights_of(module)) for number, (_, module) in chosen.items()}
-    return Conversion({number: (_StandIn.of(*chosen[number]), experts) for number, experts in converted.items()})
+    if experts is not None:
+        checks.check_instance("experts", experts, Mapping)
+        if not (format is None and activation is None and layers is None):
+            raise ValueError("experts says which layers change, and how; leave format, activation and layers out")
+        layers = list(experts)
+    chosen = experts_by_layer(model, layers, with_blocks=True)
+    if experts is not None and len(chosen) < len(experts):
+        raise ValueError(f"experts has a layer twice, among {list(experts)}")
+    own = dict(zip(chosen, experts.values(), strict=True)) if experts else {}
+    converted = {
+        number: (GivenExperts(own[number], options) if own else ConvertedExperts(options)).check(_weights_in(module))
+        for number, (_, module) in chosen.items()
+    }
+    changes = {number: (_StandIn.of(*chosen[number]), each) for number, each in converted.items()}
+    return Conversion(unwrapped(model), options, changes)
 
 
 class Conversion:
     """What `convert` did. `undo()` takes it back, as does the end of a `with` block."""
 
-    def __init__(self, changes: dict[int, tuple["_StandIn", ConvertedExperts]]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        options: ConversionOptions,
+        changes: dict[int, tuple["_StandIn", ConvertedExperts]],
+    ) -> None:
         self.layers = sorted(changes)
+        self._model, self._options = weakref.ref(model), options
         self._changes = list(changes.values())
         for stand_in, experts in self._changes:
             stand_in.add(experts)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the whole model as it is now, with the codes that its experts compute with, to a new folder."""
+        model: Any = self._model()
+        if model is None or not self._changes or not all(each.is_led_by(own) for each, own in self._changes):
+            raise ValueError("this conversion was undone, or lies under a later one; save the one that counts")
+        if self._options.activation is not None or self._options.recipe is not None:
+            raise ValueError("the conversion has an activation or a recipe of its own, which no checkpoint can hold")
+        if len(self._changes) < len(experts_by_layer(model, None, with_blocks=True)):
+            raise ValueError(f"the conversion has only the layers {self.layers}; a checkpoint needs them all")
+        if any(name.endswith(_IN_AN_ADAPTER) for name, _ in model.named_modules()):
+            raise ValueError("the model has adapters; merge them first, with merge_and_unload()")
+        if not write_quantized_model(model.save_pretrained, user_path(folder), self._options.format):
+            warn_caller(f"only numoe reads {folder}: transformers would misread its experts, and so is made to refuse")
 
     def refresh(self) -> None:
         """Announces a write to the experts' parameters that torch does not count, such as one through `.data`."""
@@ -81,13 +121,15 @@ class _StandIn:
             forward = module.forward = cls(module, forward, [], name.endswith(f".{_IN_AN_ADAPTER}"))
         return forward
 
-    def __call__(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
         module: Any = self._module()
-        if self._conversions:
-            return self._conversions[-1](hidden_states, top_k_index, top_k_weights, weights_of(module))
-        # All were undone after something else had wrapped this `forward`.
-        forward = self._previous or type(module).forward.__get__(module)
-        return forward(hidden_states, top_k_index, top_k_weights)
+        if not self._conversions:  # All were undone after something else had wrapped this `forward`.
+            return (self._previous or type(module).forward.__get__(module))(*arguments, **named)
+        forward: Any = _llama4_forward if is_llama4_block(module) else _experts_forward
+        return forward(module, self._conversions[-1], *arguments, **named)
+
+    def is_led_by(self, experts: ConvertedExperts) -> bool:
+        return self._conversions[-1] is experts
 
     def add(self, experts: ConvertedExperts) -> None:
         self._conversions.append(experts)
@@ -113,6 +155,27 @@ class _StandIn:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _StandIn, (self._module(), self._previous, self._conversions, self._adapted)
+
+
+def _weights_in(module: torch.nn.Module) -> FusedWeights:
+    return llama4_weights(module.experts) if is_llama4_block(module) else weights_of(module)
+
+
+def _experts_forward(
+    module: Any, experts: ConvertedExperts, hidden_states: Any, top_k_index: Any, top_k_weights: Any
+) -> torch.Tensor:
+    return experts(hidden_states, top_k_index, top_k_weights, weights_of(module))
+
+
+def _llama4_forward(block: Any, experts: ConvertedExperts, hidden_states: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its routing weights multiply the experts' inputs, so each slot goes in as a token of its own."""
+    x = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(x)
+    ids = logits.topk(block.top_k).indices
+    slots = (x[:, None] * scores.gather(1, ids)[..., None]).flatten(0, 1)
+    ones = torch.ones(len(slots), 1, device=x.device)
+    outputs = experts(slots, ids.view(-1, 1), ones, llama4_weights(block.experts))
+    return block.shared_expert(x) + outputs.unflatten(0, ids.shape).sum(1), logits
 
 
 @cache

@@ -6,6 +6,7 @@ import torch
 
 from emulate.activations import Activation
 from emulate.recipe import Recipe
+from numoe.arrays import checks
 from numoe.arrays.composites import Referable
 from numoe.arrays.jobs import Job
 from numoe.arrays.sources import Watch
@@ -103,6 +104,33 @@ class ConvertedExperts(Referable):
         super().__init__()
 
 
+class GivenExperts(ConvertedExperts):
+    """The user's own codes, in place of the module's weights."""
+
+    def __init__(self, experts: Experts, options: ConversionOptions) -> None:
+        checks.check_instance("an entry of experts", experts, Experts)
+        self._given = experts
+        super().__init__(options)
+
+    def check(self, weights: FusedWeights) -> Self:
+        count, *sides = weights.down.shape
+        shape = count, *sides[:: -1 if weights.transposed else 1]
+        checks.check_shape("down of an entry of experts", self._given.down.shape, shape)
+        self._given.planner.choice(*self.options_of_calls[:3], self._given.stored.place.device)
+        return self
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: FusedWeights) -> Any:
+        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in experts[:6]):
+            return _IN_PLACE_OF_PARAMETERS(x, ids, weights, self, *experts)
+        return fused_experts(x.contiguous(), self._given, ids, weights, **self.options_of_calls._asdict())
+
+    def current(self, parameters: FusedWeights) -> Experts:
+        return self._given
+
+    def refresh(self) -> None:
+        self._given.refresh()
+
+
 def _good_for_one_call(weight: torch.Tensor) -> bool:
     """As for the engine's copies: a captured one is not made yet, and inference tensors do not count their writes."""
     return torch.cuda.is_current_stream_capturing() if weight.is_cuda else weight.is_inference()
@@ -111,8 +139,8 @@ def _good_for_one_call(weight: torch.Tensor) -> bool:
 def _overwritten(old: Experts, new: Experts) -> Experts:
     """The new values in the old memory, which prepared launches and captured graphs read."""
     with torch.inference_mode():  # The old ones may have been made in it.
-        for target, source in zip(old.matrices, new.matrices, strict=True):
-            for to, values in zip(target.stored.arrays, source.stored.arrays, strict=True):
+        for target, source in zip(old.stored.matrices, new.stored.matrices, strict=True):
+            for to, values in zip(target.arrays, source.arrays, strict=True):
                 if to.locate().address != values.locate().address:
                     to.array().copy_(values.array())
     old.refresh()
@@ -129,3 +157,4 @@ def _run_with_gradients(x: torch.Tensor, ids: Any, weights: Any, converted: Conv
 
 
 _JOB = Job(_run, name="converted experts", training=_run_with_gradients)
+_IN_PLACE_OF_PARAMETERS = Job(_run, name="a layer whose trainable experts were replaced by convert(experts=)")

@@ -19,18 +19,25 @@ def uses_interface(module: torch.nn.Module) -> bool:
     return "is_concatenated" in vars(module)
 
 
+def is_llama4_block(module: torch.nn.Module) -> bool:
+    """Its experts each take every token, so only the whole block can be replaced."""
+    return type(module).__name__ == "Llama4TextMoe"
+
+
 def bypasses_interface(name: str, module: torch.nn.Module) -> bool:
     """Whether this is, or holds, routed experts of which none go through the interface."""
     holds_experts = name.rpartition(".")[2] == "experts" or _CLASS_OF_EXPERTS.search(type(module).__name__)
     return bool(holds_experts) and not any(map(uses_interface, module.modules()))
 
 
-def experts_by_layer(model: Any, layers: int | Iterable[int] | None) -> dict[int, tuple[str, torch.nn.Module]]:
-    """The names and modules of some layers' experts, or of all, by the layer's number."""
-    model = _unwrapped(model)
+def experts_by_layer(
+    model: Any, layers: int | Iterable[int] | None, *, with_blocks: bool = False
+) -> dict[int, tuple[str, torch.nn.Module]]:
+    """The names and modules of some layers' experts, or of all, by the layer's number. Blocks are Llama 4's."""
+    model = unwrapped(model)
     found: dict[int, tuple[str, torch.nn.Module]] = {}
     for name, module in model.named_modules():
-        match = uses_interface(module) and _LAYER_NUMBER.search(name)
+        match = (uses_interface(module) or (with_blocks and is_llama4_block(module))) and _LAYER_NUMBER.search(name)
         if match and found.setdefault(int(match[1]), (name, module))[1] is not module:
             raise ValueError(f"the model has more than one set of experts in a layer {match[1]}, such as {name}")
     if not found:
@@ -50,14 +57,15 @@ def experts_by_layer(model: Any, layers: int | Iterable[int] | None) -> dict[int
 
 
 def _check_complete(model: PreTrainedModel, found: set[torch.nn.Module]) -> None:
+    reached = {part for module in found for part in module.modules()}
     for name, module in model.named_modules():
-        if bypasses_interface(name, module) or (uses_interface(module) and module not in found):
+        if module not in reached and (bypasses_interface(name, module) or uses_interface(module)):
             raise ValueError(
                 f"numoe cannot reach the experts {name} ({type(module).__name__}); choose the others with layers="
             )
 
 
-def _unwrapped(model: Any) -> PreTrainedModel:
+def unwrapped(model: Any) -> PreTrainedModel:
     """The model itself, or the one in a wrapper such as PEFT's, torch.compile's or DistributedDataParallel."""
     parts = model.modules() if isinstance(model, torch.nn.Module) else ()
     models = [part for part in parts if isinstance(part, PreTrainedModel)]

@@ -32,7 +32,7 @@ class FusedWeights(NamedTuple):
     down_scales: torch.Tensor | None = None
     gate_up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
-    order: str = "gate_first"  # Of gate_up's rows. Or "up_first", or, without scales, "interleaved".
+    order: str = "gate_first"  # Of gate_up's rows. Or "up_first"; or, without scales, "interleaved" or "up_only".
     activation: str = "silu"
     transposed: bool = False  # Whether the matrices come as [E, H, 2I] and [E, I, H] instead.
 
@@ -168,6 +168,8 @@ def _experts(*parts: Any) -> Experts:
     if transposed:
         gate_up, down = gate_up.viewed(_transposed), down.viewed(_transposed)
     down, options = _matrix(down, down_scales), {"activation": activation, "down_bias": down_bias}
+    if order == "up_only":
+        return Experts(None, _matrix(gate_up, None), down, up_bias=bias, **options)
     if order != "interleaved":
         fused = _matrix(gate_up, gate_up_scales)
         return Experts.from_fused(fused, down, gate_first=order == "gate_first", gate_up_bias=bias, **options)

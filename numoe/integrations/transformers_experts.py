@@ -34,10 +34,10 @@ def _forward(
 
 def weights_of(module: Any) -> FusedWeights:
     """The parameters of one of transformers' modules of experts. None is a copy or a view."""
-    if not module.has_gate:
-        raise _refusal(module, "experts without a gate (has_gate=False)")
     if getattr(module, "has_post_expert_norm", False):  # transformers 5.17 has no such attribute.
         raise _refusal(module, "a norm after each expert (has_post_expert_norm=True)")
+    if not module.has_gate:
+        return _ungated_weights(module)
     if isinstance(module, FP8Experts):
         return _fp8_weights(module)
     owner = _owner_of_gating(type(module))
@@ -46,6 +46,20 @@ def weights_of(module: Any) -> FusedWeights:
     bias, down_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
     layout = "gate_first" if module.is_concatenated else "interleaved", _GATINGS[owner](module), module.is_transposed
     return FusedWeights(module.gate_up_proj, module.down_proj, None, None, bias, down_bias, *layout)
+
+
+def _ungated_weights(module: Any) -> FusedWeights:
+    if isinstance(module, FP8Experts):
+        raise _refusal(module, "FP8 experts without a gate")
+    bias, down_bias = (module.up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
+    layout = "up_only", _plain(module), module.is_transposed
+    return FusedWeights(module.up_proj, module.down_proj, None, None, bias, down_bias, *layout)
+
+
+def llama4_weights(module: Any) -> FusedWeights:
+    if type(module).__name__ != "Llama4TextExperts":
+        raise _refusal(module, "Llama 4's experts under an adapter or a quantiser")
+    return FusedWeights(module.gate_up_proj, module.down_proj, activation=_plain(module), transposed=True)
 
 
 @torch.compiler.assume_constant_result

@@ -42,7 +42,7 @@ def shard(layer: MoELayer, *, group: Any = None) -> "ParallelLayer":
     """This rank's part of a layer that every rank of `group` has whole. It holds views, not copies."""
     checks.check_instance("layer", layer, MoELayer)
     whole = layer.experts
-    share = experts_of(*_place_in(group), whole.gate.shape[0])
+    share = experts_of(*_place_in(group), whole.up.shape[0])
     view = partial(narrow, axis=0, start=share.start, length=len(share))
     local = whole.map(lambda array: array.viewed(view))
     return ParallelLayer(group, layer.router_weight, layer.routing, local, **layer.options)
@@ -131,7 +131,7 @@ class ParallelLayer(BaseLayer):
         """What the ranks must have in common for each token to get the same bits on any of them."""
         experts = self.experts
         recipes = plan.recipes.gate, plan.recipes.up, plan.recipes.down
-        _, width, hidden = experts.gate.shape
+        _, width, hidden = experts.up.shape
         activation = getattr(experts.activation, "__name__", experts.activation)
         only_fmas = all(str(recipe.accumulator) == "fma" for recipe in recipes)  # Those are alike everywhere.
         terms = [

@@ -28,7 +28,8 @@ class SelfCheck(NamedTuple):
 
 
 def list_checks(backend: str, arch: str, formats: Sequence[str]) -> list[SelfCheck]:
-    checks = _tensor_core_checks(backend, arch, [f for f in formats if f != GGUF])
+    others = [format for format in formats if format != GGUF]
+    checks = [] if formats and not others else _tensor_core_checks(backend, arch, others)
     large = backend == "cuda"
     trials = plan.fma_trials(large) | plan.decoded_gguf_trials(arch, large) if GGUF in formats else {}
     return checks + [SelfCheck(LEVELS[2], name, partial(_check_trial, t, backend, arch)) for name, t in trials.items()]

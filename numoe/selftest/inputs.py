@@ -64,9 +64,13 @@ def _random_blocks(seed: object, kind: BlockType, shape: tuple[int, ...], size: 
     rng = SeededRandom(seed)
     data = rng.integers(shape, 0, 255).astype(np.uint8)
     blocks = kind.blocks(data)
+    if kind.d_is_exponent:
+        exponents = rng.integers((len(blocks),), -3, 0) + np.frexp(size)[1] + 125
+        blocks[:, kind.d] = rng.sprinkle(exponents, [0, 1], 16)
+        return data
     for offset, fields in (kind.d, (kind.codes, kind.scales)), (kind.m, (kind.mins,)):
         if offset is not None:
-            unit = size / np.prod([field.largest + 1 for field in fields if field]) / 1024
+            unit = size / np.prod([field.largest + 1 for field in fields if field]) / 1024 / kind.unit
             factors = rng.sprinkle(rng.integers((len(blocks), 1), -2047, 2047) * unit, [0, -0.0, 2.0**-24], 16)
             halves_at(blocks, offset)[...] = factors
     return data

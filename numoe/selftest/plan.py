@@ -40,6 +40,9 @@ _CHOSEN_MIXES: tuple[Mix, ...] = (
     ("q5_1", "gguf_f32", "gguf_f16"),
     ("q4_k", "q4_k", "q6_k"),
     ("q3_k", "q5_k", "q4_0"),
+    ("q4_1", "iq4_nl", "gguf_mxfp4"),
+    ("q2_k", "iq2_xs", "iq4_xs"),
+    ("iq2_xxs", "iq2_s", "iq3_xxs"),
 )
 _IN_NO_MIX = [name for name in table.FMA_FORMATS if all(name not in mix for mix in _CHOSEN_MIXES)]
 MIXES = (*_CHOSEN_MIXES, *((name, name, name) for name in _IN_NO_MIX))

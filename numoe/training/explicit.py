@@ -109,7 +109,8 @@ def _through_experts(
 
 
 def _shapes_of(experts: StoredExperts) -> dict[str, tuple[int, ...]]:
-    parts: tuple[Any, ...] = *experts.matrices, *experts.biases
+    gate, *others = experts.matrices
+    parts: tuple[Any, ...] = gate if experts.has_gate else None, *others, *experts.biases
     return {name: part.shape for name, part in zip(OF_A_NETWORK, parts, strict=True) if part is not None}
 
 

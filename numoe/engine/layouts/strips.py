@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from ml_dtypes import float8_e8m0fnu
 
 from emulate.formats import Format
 from emulate.formats.decoding import LEAST_MXFP4_EXPONENT, decode_to_bf16, raise_small_scales, split_scales
@@ -17,6 +18,7 @@ from numoe.arrays.tensor import BFLOAT16, FLOAT32, Encoded
 from numoe.engine.layouts import WeightLayout
 from numoe.engine.layouts.records import Fields, read_records, write_records
 from numoe.ops.arguments import packed_bytes
+from numoe.ops.fma.layout import checked_exponents
 from ptx.gemm.decoders.packing import SLAB, STRIP_ROWS, Packing
 
 _VALUES_AT_ONCE = 1 << 20
@@ -61,7 +63,7 @@ class Strips(WeightLayout):
         )
         if self.packing.family == "bf16":
             values = codes.view(BFLOAT16).astype(FLOAT32)
-        elif packed.format.gguf or packed.format.element_type.is_integer:
+        elif self.packing.family in ("integer", "int4"):
             values = codes - fields.get("zero", np.float32(self.packing.zero))
         else:
             values = _table(packed.format).ravel()[codes]
@@ -107,7 +109,8 @@ def packing_of(layout: WeightLayout) -> Packing | None:
 
 def _gguf_parts(kind: BlockType, data: np.ndarray) -> tuple[np.ndarray, Fields]:
     rows, blocks = len(data), kind.blocks(data)
-    fields = {"scale": (halves_at(blocks, kind.d), kind.values)}
+    factors = checked_exponents(kind, blocks).view(float8_e8m0fnu) if kind.d_is_exponent else halves_at(blocks, kind.d)
+    fields = {"scale": (factors, kind.values)}
     if kind.m is not None:
         fields["offset"] = halves_at(blocks, kind.m) * np.float16(-1 if kind.mins else 1), kind.values
     for name, field in ("subscale", kind.scales), ("suboffset", kind.mins):
@@ -118,5 +121,7 @@ def _gguf_parts(kind: BlockType, data: np.ndarray) -> tuple[np.ndarray, Fields]:
 
 
 def _table(format: Format) -> np.ndarray:
+    if kind := format.block_type:
+        return (kind.levels * np.float32(kind.unit)).reshape(1, 1, -1)
     element = format.element_type
     return element.decode(np.arange(1 << element.bits).astype(np.uint8).view(element.dtype)).reshape(1, 1, -1)

@@ -9,7 +9,7 @@ from emulate.integers import ceil_div
 from numoe.ops.fma.arguments import GateAndUp, GemvMatrix
 from numoe.ops.fma.decoders import chunk_decoder
 from numoe.ops.fma.fragments import Chunk, Factors, first_words
-from numoe.ops.fma.layout import TILE, WIDEST_LOAD, layout_of
+from numoe.ops.fma.layout import TILE, layout_of
 from ptx.instructions.threads import lane_index
 from ptx.language import Operation, Words, b32, b64, device_function, each, instruction, int32, pred, registers
 from ptx.targets import Target
@@ -62,11 +62,11 @@ def _single_stream(type_name: str, prefetches: bool) -> WeightStream:
     chunk_bytes = layout.chunk_bytes
     segment_bytes = layout.segment_bytes
     starts = [TILE * start for start in accumulate(layout.planes, initial=layout.header)]
-    wide = tuple(starts[: layout.planes.count(WIDEST_LOAD)])
-    # At most two planes are narrower: high bits, and factors. A load that stands in for a missing one is never used.
+    wide = tuple(starts[: layout.planes.count(layout.planes[0])])
+    load_wide = _plane_loader(layout.planes[0])
+    # At most two planes are narrower than the first. A load that stands in for a missing one is never used.
     second, third, *_ = *starts[len(wide) : -1], 0, 0
     load_second, load_third, *_ = map(_plane_loader, (*layout.planes[len(wide) :], 0, 0))
-    load_wide = _plane_loader(WIDEST_LOAD)
     load_header = _plane_loader(layout.header)
     as_words = first_words(ceil_div(sum(layout.planes), 4))
     decode_header, decode = chunk_decoder(type_name)

@@ -94,12 +94,16 @@ def packing_for(format: Format, operand: str) -> Packing:
     """Weights that no decoder takes are decoded once, when they are packed."""
     if kind := format.block_type:
         span = min(kind.values, SLAB)
+        if kind.d_is_exponent:  # It is MXFP4, in another order.
+            return Packing("e2m1", operand, kind.codes.bits, (HeaderField("scale", "e8m0", span),))
         subspan = kind.values // kind.groups
         fields = [HeaderField("scale", "fp16", span)]
         fields += [HeaderField("offset", "fp16", span)] * (kind.m is not None)
         fields += [HeaderField("subscale", "int8", subspan)] * (kind.scales is not None)
         fields += [HeaderField("suboffset", "uint8", subspan)] * (kind.mins is not None)
-        return Packing("integer", operand, kind.codes.bits, tuple(fields), kind.codes.zero)
+        return Packing(
+            "table" if kind.has_levels else "integer", operand, kind.codes.bits, tuple(fields), kind.codes.zero
+        )
     element = format.element_type
     span = min(format.block[1] & -format.block[1], SLAB) if format.block else SLAB
     if element.bits > 8 or span < _LEAST_SPAN:

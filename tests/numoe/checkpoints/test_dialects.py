@@ -189,7 +189,7 @@ def test_gpt_oss_mxfp4(tmp_path):
         (lambda m: {"": m, "_zero_point": torch.ones(1)}, None, "weight_zero_point, which belongs neither"),
         (lambda m: {"_packed": m.int(), "_scale": torch.ones(1)}, None, "weight_packed is stored as I32"),
         (lambda m: {"": m}, {"quant_method": "hqq"}, "quant_method in config.json is 'hqq'"),
-        (lambda m: {"": m}, {"quant_method": "fp8", "weight_block_size": [1, 32]}, "weight_block_size"),
+        (lambda m: {"": m}, {"quant_method": "fp8", "weight_block_size": [32]}, "weight_block_size"),
         (lambda m: {"": m}, {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
     ],
 )
@@ -199,11 +199,60 @@ def test_an_unknown_quantisation_is_named(folder, encode, config, cause):
         numoe.load(folder, layer=1)
 
 
-def test_a_block_that_straddles_gate_and_up_is_refused(tmp_path):
-    small_model("glm4_moe", moe_intermediate_size=192).save_pretrained(tmp_path, save_original_format=False)
-    rewrite(tmp_path, lambda m: {"": fp8(m), "_scale_inv": torch.ones(8, *(-(-n // 128) for n in m.shape[1:]))}, None)
-    with pytest.raises(ValueError, match=r"\[8, 3, 1\], but config.json implies \[8, 4, 1\].*in each of gate, up"):
-        numoe.load(tmp_path, layer=1)
+def in_blocks(rows, columns):
+    def encode(matrix):
+        *stack, height, width = matrix.shape
+        return {"": fp8(matrix), "_scale_inv": torch.rand(*stack, -(-height // rows), -(-width // columns))}
+
+    def decode(tensors, name):
+        scales = tensors[f"{name}_scale_inv"].repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+        return tensors[name].float() * scales[..., : tensors[name].shape[-2], : tensors[name].shape[-1]]
+
+    return encode, decode
+
+
+@pytest.mark.parametrize("width", [160, 192])
+def test_a_block_that_straddles_gate_and_up_is_read_by_its_rows(tmp_path, width):
+    small_model("glm4_moe", moe_intermediate_size=width).save_pretrained(tmp_path, save_original_format=False)
+    encode, decode = in_blocks(128, 128)
+    tensors, layer = rewrite(tmp_path, encode, None), numoe.load(tmp_path, layer=1)
+    halves = decode(tensors, "model.layers.1.mlp.experts.gate_up_proj").chunk(2, 1)
+    for matrix, expected in zip((layer.experts.gate, layer.experts.up), halves, strict=True):
+        assert_same_bits(matrix.dequantize(), expected)
+    assert layer.experts.recipe == WEIGHT_ONLY
+
+
+@pytest.mark.parametrize("block", [[1, 32], [64, 64]])
+def test_fp8_in_any_block(folder, block):
+    encode, decode = in_blocks(*block)
+    tensors = rewrite(folder, encode, {"quant_method": "fp8", "weight_block_size": block})
+    experts = numoe.load(folder, layer=1).experts
+    assert_decodes(experts, lambda name: decode(tensors, name))
+    assert experts.recipe == WEIGHT_ONLY
+
+
+@pytest.mark.parametrize(
+    ("use", "is_refused"),
+    [
+        ({"targets": ["Linear"], "location": "weight_input"}, False),
+        ({"targets": ["re:.*self_attn$"], "location": "k_cache"}, False),
+        ({"targets": ["re:.*o_proj$"], "location": "input"}, False),
+        ({"targets": ["Linear"], "location": "input", "ignore": ["re:.*mlp"]}, False),
+        ({"targets": ["Linear"], "location": "input", "ignore": ["lm_head"]}, True),
+        ({"targets": ["re:.*down_proj$"], "location": "input"}, True),
+        ({"targets": ["re:.*mlp.gate$"], "location": "output"}, True),
+    ],
+)
+def test_only_a_rotation_of_the_layers_own_activations_is_an_obstacle(folder, use, is_refused):
+    transform = pytest.importorskip("compressed_tensors.transform")
+    scheme = transform.TransformScheme(type="hadamard", apply=[transform.TransformArgs(**use)])
+    config = transform.TransformConfig(config_groups={"r": scheme}).model_dump(mode="json")
+    tensors = rewrite(folder, lambda m: {"": m}, {"quant_method": "compressed-tensors", "transform_config": config})
+    if is_refused:
+        with pytest.raises(ValueError, match=r"transform_config in config.json rotates the activations of model\."):
+            numoe.load(folder, layer=1)
+    else:
+        assert_decodes(numoe.load(folder, layer=1).experts, tensors.get)
 
 
 @pytest.mark.parametrize("width", [96, 224, 352])

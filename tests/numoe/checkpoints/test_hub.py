@@ -107,6 +107,27 @@ def test_whole_files_in_the_cache_serve_where_the_server_has_no_ranges(hub):
     assert_is_layer_2(numoe.load(MODEL, layer=2), hub)
 
 
+def test_of_a_gguf_file_only_the_header_and_the_layer_are_downloaded(hub, monkeypatch, tmp_path):
+    from tests.numoe.gguf.test_files import block, write
+
+    monkeypatch.setattr("numoe.checkpoints.sources.Hub.bytes_to_read_ahead", 4096)
+    monkeypatch.chdir(tmp_path)
+    (hub.folder / "config.json").unlink()
+    write(hub.folder / "m.gguf", block(0) | block(1), vocabulary=5000, split_max_tensors=7)
+    name, expected = f"{MODEL}/Q4_K_M/m-00001-of-00002.gguf", block(1)["blk.1.ffn_down_exps.weight"][0]
+    experts = numoe.load(name, layer=1).experts
+    assert_same_bits(experts.down.data, expected)
+    assert sum(hub.sent) < 1.1 * sum(matrix.data.nbytes for matrix in experts.matrices)
+    hub.sent.clear()
+    assert_same_bits(numoe.load(name, layer=1).experts.down.data, expected)
+    with pytest.raises(FileNotFoundError, match=r"gave no absent\.gguf for it: there is no such file"):
+        numoe.load(f"{MODEL}/absent.gguf")
+    (tmp_path / "someone").mkdir()
+    with pytest.raises(FileNotFoundError, match=r"someone/model/Q4_K_M has no m-00001"):
+        numoe.load(name)
+    assert not hub.sent
+
+
 def test_what_is_missing_is_named(hub):
     with pytest.raises(FileNotFoundError, match=r"someone/else is no folder.* there is no such model"):
         numoe.load("someone/else")

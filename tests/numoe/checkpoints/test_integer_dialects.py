@@ -3,6 +3,7 @@
 import pytest
 
 import numoe
+from numoe.tactics.table import refusal
 from numoe.testing import assert_same_bits
 from tests.numoe.checkpoints.support import FP8, WEIGHT_ONLY, assert_decodes, fp8, group, groups, named, rewrite
 from tests.numoe.torch_support import distance, small_model, torch
@@ -53,10 +54,15 @@ def gptq(bits=4, size=128, **others):
     return encode, {"quant_method": "gptq", "bits": bits, "group_size": size}
 
 
-@pytest.mark.parametrize(("bits", "size", "version"), [(4, 128, "gptq"), (4, 96, "gptq_v2"), (8, -1, "gptq")])
-def test_gptq(folder, bits, size, version):
-    encode, config = gptq(bits, size)
-    tensors = rewrite(folder, encode, config | {"checkpoint_format": version})
+@pytest.mark.parametrize(
+    ("bits", "size", "version", "shuffled"),
+    [(4, 128, "gptq", False), (4, 96, "gptq_v2", False), (8, -1, "gptq", False), (4, 32, "gptq", True)],
+)
+def test_gptq(folder, bits, size, version, shuffled):
+    encode, config = gptq(
+        bits, size, g_idx=lambda indices: indices[torch.randperm(len(indices))] if shuffled else indices
+    )
+    tensors = rewrite(folder, encode, config | {"checkpoint_format": version, "desc_act": shuffled})
 
     def decode(name):
         codes, zeros, scales, indices = (
@@ -65,13 +71,17 @@ def test_gptq(folder, bits, size, version):
         zeros = (fields(zeros, bits) + (version == "gptq")) % 2**bits
         return (fields(codes.T, bits) - zeros[indices].T) * scales[indices].T.float()
 
-    assert_decodes(numoe.load(folder, layer=1).experts, decode)
+    layer, x = numoe.load(folder, layer=1), torch.randn(4, 128).bfloat16()
+    assert_decodes(layer.experts, decode)
+    assert distance(layer(x, backend="emulate"), layer.oracle(x)) < 0.02
+    assert refusal("sm_90", layer.experts.up.format) is None
 
 
 @pytest.mark.parametrize(
     ("encode", "config", "cause"),
     [
         (*gptq(size=32, g_idx=lambda indices: indices.flip(0)), "g_idx shuffles the inputs"),
+        (gptq(g_idx=lambda indices: indices + 9)[0], gptq()[1] | {"desc_act": True}, "g_idx names a group outside"),
         (*gptq(bias=torch.ones_like), "bias is not zero"),
         (gptq()[0], None, "no quant_method in config.json says which"),
         (gptq()[0], gptq(bits=3)[1], "bits in config.json is 3; it must be 4 or 8"),

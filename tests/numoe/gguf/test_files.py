@@ -29,7 +29,7 @@ def floats(name, *shape):
     return normal(shape, 0, name, exponent=-4, dtype=np.float32), None
 
 
-def block(layer=0, types=MIXES[2], shared=False, bias=False, shared_gate=False):
+def block(layer=0, types=MIXES[2], shared=False, bias=False, shared_gate=False, biases=False):
     """Names, to bytes and a type."""
     tensors = {"ffn_gate_inp.weight": floats("router", EXPERTS, HIDDEN), "ffn_norm.weight": floats("norm", HIDDEN)}
     for part, name in zip(PARTS, types, strict=True):
@@ -37,6 +37,9 @@ def block(layer=0, types=MIXES[2], shared=False, bias=False, shared_gate=False):
         if shared:
             data, kind = stored(random_weights(part, "q8_0", (1, HIDDEN, 96) if part == "down" else (1, 96, HIDDEN)))
             tensors[f"ffn_{part}_shexp.weight"] = data[0], kind
+    if biases:
+        tensors["ffn_gate_inp.bias"] = floats("router bias", EXPERTS)
+        tensors |= {f"ffn_{part}_exps.bias": floats(part, EXPERTS, WIDTH) for part in PARTS}
     if bias:
         tensors["exp_probs_b.bias"] = floats("bias", EXPERTS)
     if shared_gate:
@@ -63,28 +66,37 @@ def write(path, tensors, architecture="qwen3moe", keys=(), vocabulary=3, **optio
     return path
 
 
-def in_float64(tensors, x, sigmoid=False, renormalize=True, scale=1.0, groups=(1, 1), best=2):
+def in_float64(tensors, x, sigmoid=False, renormalize=True, scale=1.0, groups=(1, 1), best=2, gpt_oss=False):
     """Layer 0 in float64, on what the `gguf` package decodes."""
     values = {
-        name.split(".")[2]: (data if kind is None else gguf.dequantize(data, kind)).astype(np.float64)
+        name.split(".", 2)[2].removesuffix(".weight"): (data if kind is None else gguf.dequantize(data, kind)).astype(
+            np.float64
+        )
         for name, (data, kind) in tensors.items()
     }
 
-    def network(token, gate, up, down):
-        return down @ (gate @ token / (1 + np.exp(-gate @ token)) * (up @ token))
+    def network(token, suffix, expert=...):
+        def linear(part, vector):
+            name = f"ffn_{part}_{suffix}"
+            return values[name][expert] @ vector + (values[f"{name}.bias"][expert] if gpt_oss else 0)
+
+        gate, up = linear("gate", token), linear("up", token)
+        if gpt_oss:
+            gate, up = np.minimum(gate, 7), up.clip(-7, 7) + 1
+        return linear("down", gate / (1 + np.exp(-(1.702 if gpt_oss else 1) * gate)) * up)
 
     y = np.zeros(x.shape)
     for token, result in zip(x.astype(np.float64), y, strict=True):
-        logits = values["ffn_gate_inp"] @ token
+        logits = values["ffn_gate_inp"] @ token + values.get("ffn_gate_inp.bias", 0)
         scores = 1 / (1 + np.exp(-logits)) if sigmoid else np.exp(logits) / np.exp(logits).sum()
-        keys = (scores + values.get("exp_probs_b", 0)).reshape(groups[0], -1).copy()
+        keys = (scores + values.get("exp_probs_b.bias", 0)).reshape(groups[0], -1).copy()
         keys[np.argsort(-np.sort(keys)[:, -best:].sum(axis=1))[groups[1] :]] = -np.inf
         ids = np.argsort(-keys.ravel())[:TOP_K]
         for expert, weight in zip(ids, scores[ids] / (scores[ids].sum() if renormalize else 1), strict=True):
-            result += scale * weight * network(token, *(values[f"ffn_{part}_exps"][expert] for part in PARTS))
+            result += scale * weight * network(token, "exps", expert)
         if "ffn_up_shexp" in values:
             weight = 1 / (1 + np.exp(-values["ffn_gate_inp_shexp"] @ token)) if "ffn_gate_inp_shexp" in values else 1
-            result += weight * network(token, *(values[f"ffn_{part}_shexp"] for part in PARTS))
+            result += weight * network(token, "shexp")
     return y
 
 
@@ -106,6 +118,11 @@ BIASED = {"shared": True, "bias": True}
         ("deepseek2", GROUPS, {"shared": True}, {"renormalize": False, "groups": (4, 2), "best": 1}),
         ("deepseek2", SIGMOID | GROUPS, {}, {"sigmoid": 1, "renormalize": False, "groups": (4, 2)}),
         ("glm4moe", {"expert_weights_scale": 0.0}, BIASED, {"sigmoid": 1, "renormalize": False}),
+        ("deepseek32", SIGMOID | SCALED | GROUPS, BIASED, {"sigmoid": 1, "scale": 2.5, "groups": (4, 2)}),
+        ("gpt-oss", {}, {"types": ("gguf_mxfp4",) * 3, "biases": True}, {"gpt_oss": True}),
+        ("minimax-m2", SIGMOID, {"types": MIXES[5], "bias": True}, {"sigmoid": 1}),
+        ("qwen2moe", {}, {"types": MIXES[4], "shared": True, "shared_gate": True}, {"renormalize": False}),
+        ("qwen3next", {}, {"types": MIXES[6], "shared": True, "shared_gate": True}, {}),
         ("glm-dsa", SCALED, BIASED, {"sigmoid": 1, "scale": 2.5}),
     ],
 )
@@ -142,7 +159,7 @@ def test_another_format_is_quantised_from_the_decoded_weights(tmp_path):
 
 def test_loading_takes_only_the_layers_memory_and_minds_no_other_layer(tmp_path):
     tensors = block(0) | block(1)
-    tensors["blk.0.ffn_up_exps.weight"] = np.zeros((EXPERTS, WIDTH, 84), np.uint8), gguf.GGMLQuantizationType.Q2_K
+    tensors["blk.0.ffn_up_exps.weight"] = np.zeros((EXPERTS, WIDTH, 50), np.uint8), gguf.GGMLQuantizationType.IQ1_S
     path = write(tmp_path / "sha256-no-suffix", tensors)
     numoe.load(path, layer=1)
     tracemalloc.start()
@@ -151,7 +168,7 @@ def test_loading_takes_only_the_layers_memory_and_minds_no_other_layer(tmp_path)
     tracemalloc.stop()
     assert peak < 1.2 * sum(getattr(experts, part).data.nbytes for part in PARTS)
     assert_same_bits(experts.down.data, tensors["blk.1.ffn_down_exps.weight"][0])
-    with pytest.raises(ValueError, match=r"blk\.0\.ffn_up_exps\.weight is stored as Q2_K; numoe reads Q3_K"):
+    with pytest.raises(ValueError, match=r"blk\.0\.ffn_up_exps\.weight is stored as IQ1_S; numoe reads Q3_K"):
         numoe.load(path)
 
 
@@ -208,6 +225,16 @@ def test_split_files(tmp_path):
         numoe.load(parts[0])
 
 
+def test_a_folder_with_one_model_stands_for_it(tmp_path):
+    write(tmp_path / "m.gguf", block(), split_max_tensors=2)
+    for name in "config.json", "mmproj-F16.gguf", "._m-00001-of-00003.gguf":
+        (tmp_path / name).write_text("{}")
+    assert_same_bits(numoe.load(tmp_path).experts.down.data, block()["blk.0.ffn_down_exps.weight"][0])
+    write(tmp_path / "other.GGUF", block())
+    with pytest.raises(ValueError, match=r"several GGUF models; give the path of one of m-00001-of-00003.gguf, other"):
+        numoe.load(tmp_path)
+
+
 def test_a_file_cut_off_anywhere_is_named(tmp_path):
     whole = write(tmp_path / "m.gguf", block()).read_bytes()
     for size in [*range(700), 5000, len(whole) - 1]:
@@ -228,7 +255,8 @@ def test_a_damaged_count_ends_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({}, {"architecture": "gpt-oss"}, "the architecture of .* is 'gpt-oss'; it must be"),
+        ({}, {"architecture": "dbrx"}, "the architecture of .* is 'dbrx'; it must be"),
+        ({}, {"architecture": "gpt-oss"}, "has no tensor blk.0.ffn_gate_inp.bias"),
         ({}, {"keys": {"expert_used_count": None}}, "has no key qwen3moe.expert_used_count"),
         ({}, {"keys": {"expert_count": 4}}, r"ffn_gate_inp.weight has shape \[8, 256\]; it must be \[4, 256\]"),
         ({}, {"architecture": "glm4moe", "keys": {"expert_gating_func": 4}}, "expert_gating_func in .* is 4"),

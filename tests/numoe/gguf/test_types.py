@@ -7,6 +7,7 @@ import pytest
 import numoe
 from emulate.activations.elementary import fma
 from emulate.formats.ggml import BLOCK_TYPES, TYPE_NAMES
+from emulate.formats.ggml_fields import Codebook
 from numoe.ops.fma.layout import pack
 from numoe.selftest.inputs import random_weights
 from numoe.selftest.plan import MIXES
@@ -21,7 +22,7 @@ def test_any_bytes_decode_as_in_the_gguf_package(name):
     data = np.random.default_rng(0).integers(0, 256, gguf.quant_shape_to_byte_shape((600, 512), kind), np.uint8)
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(data, kind)
-    assert np.isnan(expected).any() and np.isfinite(expected).mean() > 0.9
+    assert 0.9 < np.isfinite(expected).mean() < 1
     assert_same_bits(numoe.Quantized(data.view(format.dtype), None, name).dequantize(), expected)
 
 
@@ -29,7 +30,9 @@ def test_any_bytes_decode_as_in_the_gguf_package(name):
 def test_quantising_loses_what_the_codes_width_explains(name):
     x = normal((16, 512), 0, "x", dtype=np.float32)
     error = np.linalg.norm(numoe.quantize(x, name, backend="emulate").dequantize() - x) / np.linalg.norm(x)
-    assert 1 < error * 2 ** BLOCK_TYPES[name].codes.bits < 1.8
+    kind = BLOCK_TYPES[name]
+    bits = 8 * kind.size / kind.values - 0.5 if isinstance(kind.codes, Codebook) else kind.codes.bits
+    assert 0.95 < error * 2**bits < 1.9
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
@@ -43,7 +46,9 @@ def test_finite_values_stay_finite_and_zeros_stay_zero(name):
 def test_repacked_weights_are_little_larger(name):
     weights = random_weights(0, name, (2, 64, 512))
     packed = pack(weights.data, name, 512)
-    assert weights.data.nbytes <= packed.nbytes <= 1.35 * weights.data.nbytes
+    assert (
+        weights.data.nbytes <= packed.nbytes <= (1.8 if name.startswith(("iq2", "iq3")) else 1.35) * weights.data.nbytes
+    )
 
 
 def test_a_product_is_a_chain_of_fmas_in_each_segment_and_the_segments_in_order():

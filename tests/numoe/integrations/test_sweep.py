@@ -3,17 +3,17 @@
 import pytest
 
 from numoe import integrations
-from numoe.integrations.model_layers import uses_interface
 from numoe.testing import assert_same_bits
 from tests.numoe.checkpoints.tiny_models import empty_model, model_types, tiny_config
 from tests.numoe.torch_support import distance, torch
 
 transformers = pytest.importorskip("transformers")
 
+from numoe.integrations.model_layers import uses_interface  # noqa: E402
+
 REFUSED = {
     **dict.fromkeys(["dbrx", "doge", "jetmoe", "llama4", "llama4_text", "nllb-moe"], "does not go through"),
     "switch_transformers": "does not go through",
-    **dict.fromkeys(["ergo", "nemotron_h"], "without a gate"),
     **dict.fromkeys(["muse_spark", "muse_spark_text"], "a norm after each expert"),
 }
 TYPES = [name for name in model_types() if not name.endswith(("_vision", "_audio"))]  # Those towers have no experts.

@@ -40,12 +40,6 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(BF16)
 
 
-def transposed(tensor):
-    return tensor._replace(
-        shape=(tensor.shape[0], *tensor.shape[:0:-1]), strides=(tensor.strides[0], *tensor.strides[:0:-1])
-    )
-
-
 def run(backend, arch, out_shape, write):
     """`write(program, upload, out)` notes the launch."""
     device, memory = InterpretedDevice(arch), HOST
@@ -69,9 +63,7 @@ def grouped_by_rows(backend, config):
     x, weights = normal(150, 96), normal(3, 160, 96)
 
     def write(program, upload, out):
-        stored = (
-            upload(weights) if config.spec.weight_major == "K" else transposed(upload(weights.swapaxes(1, 2).copy()))
-        )
+        stored = upload(weights if config.spec.weight_major == "K" else weights.swapaxes(1, 2).copy())
         rows, matrix = TokenRows(Encoded(upload(x), None, FORMAT)), Projection(Encoded(stored, None, FORMAT))
         gemm(program, config, rows, [matrix], sorted_groups(upload(OFFSETS), len(x)), out)
 
