@@ -1,5 +1,17 @@
+from .device import Pointer as Pointer
 from .from_source import on_cpu as on_cpu
 from .interpreter import KernelFault as KernelFault
 from .interpreter import PTXError as PTXError
 from .interpreter import interpret as interpret
 from .interpreter import tiled as tiled
+from .language import b32 as b32
+from .language import b64 as b64
+from .language import device_function as device_function
+from .language import each as each
+from .language import f32 as f32
+from .language import float32 as float32
+from .language import fold as fold
+from .language import instruction as instruction
+from .language import registers as registers
+from .language import shared_memory as shared_memory
+from .tensor_map import TensorMap as TensorMap

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import io
 import sys
 import textwrap
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from small_layer import Result
 TOLERANCE = 0.2  # Of a row's length. It leaves room for a few roundings to FP8.
 EXAMPLES = 60
 LAYER = 5
+IN_A_NOTEBOOK = "ipykernel" in sys.modules  # There the command line is Jupyter's own, and the code is in sight.
 
 
 def judge(trial: Callable[..., Result], choices: dict[str, Any]) -> tuple[bool, str]:
@@ -60,7 +62,7 @@ def begin(description: str | None, *, takes_model: bool = False) -> argparse.Nam
     if takes_model:
         parser.add_argument("--model", help="a hub id or a folder, whose weights replace the seeded ones")
         parser.add_argument("--layer", type=int, help=f"the model's layer ({LAYER})")
-    options = parser.parse_args()
+    options = parser.parse_args([] if IN_A_NOTEBOOK else None)
     options.picture = options.picture.expanduser()
     if options.picture.suffix.lower() not in (".png", ".svg", ".pdf") or not options.picture.parent.is_dir():
         parser.error(f"--picture is {options.picture}; it must be a .png, .svg or .pdf file in a folder that exists")
@@ -68,14 +70,15 @@ def begin(description: str | None, *, takes_model: bool = False) -> argparse.Nam
         if options.model is None and options.layer is not None:
             parser.error("--layer needs --model")
         options.layer = LAYER if options.layer is None else options.layer
-    print((description or "").strip())
+    if not IN_A_NOTEBOOK:
+        print((description or "").strip())
     return options
 
 
 def section(title: str, *code: Any) -> None:
     """Prints a heading, and the source of some functions or classes."""
     print(f"\n{title}\n{'-' * len(title)}")
-    for definition in code:
+    for definition in () if IN_A_NOTEBOOK else code:
         print(textwrap.indent(inspect.getsource(definition), "    "))
 
 
@@ -95,5 +98,11 @@ def draw_damage(axes: Any, result: Result, title: str) -> None:
 
 
 def save(axes: Any, path: Path) -> None:
-    axes.figure.savefig(path)
-    print(f"The picture is in {path}")
+    if IN_A_NOTEBOOK:
+        from IPython.display import Image, display
+
+        axes.figure.savefig(picture := io.BytesIO(), format="png")
+        display(Image(picture.getvalue()))
+    else:
+        axes.figure.savefig(path)
+        print(f"The picture is in {path}")

@@ -136,7 +136,10 @@ class Hub(CheckpointSource):
         import huggingface_hub
 
         with self._explained(file):
-            return huggingface_hub.hf_hub_download(self.name, file, revision=self._commit, dry_run=True).file_size
+            size = huggingface_hub.hf_hub_download(self.name, file, revision=self._commit, dry_run=True).file_size
+        if size is None:
+            raise OSError(f"the hub does not say how large {file} of {self.name} is; run `hf download` first")
+        return size
 
     def whole(self, file: str) -> Path:
         import huggingface_hub

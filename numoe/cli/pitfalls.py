@@ -5,6 +5,7 @@ import ast
 import os
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--copy", type=path_option, metavar="FOLDER", help="copy the lessons there; no file is overwritten"
     )
+    parser.add_argument("--notebooks", action="store_true", help="with --copy, write each lesson as a Jupyter notebook")
     parser.add_argument("lesson", nargs="?", help="the number or name of a lesson to run; without one, list them")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="the lesson's options, which its --help lists")
 
@@ -27,8 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.copy is not None and arguments.lesson is not None:
         raise ValueError(f"--copy takes all the lessons; leave out {arguments.lesson!r}, or run it without --copy")
+    if arguments.notebooks and arguments.copy is None:
+        raise ValueError("--notebooks needs --copy, with the folder that they go to")
     if arguments.copy is not None:
-        _copy(arguments.copy)
+        _copy(arguments.copy, arguments.notebooks)
     elif arguments.lesson is not None:
         run_lesson(arguments.lesson, arguments.options)
     else:
@@ -76,10 +80,30 @@ def _list() -> None:
     print("\nRun one with `numoe pitfalls NUMBER`, or take them all with `numoe pitfalls --copy FOLDER`.")
 
 
-def _copy(destination: Path) -> None:
+def _as_notebook(script: Path) -> bytes:
+    if not find_spec("jupytext"):
+        raise RuntimeError("--notebooks needs jupytext; install numoe with the extra notebooks")
+    import jupytext
+    from nbformat.v4 import new_markdown_cell
+
+    code = script.read_text(encoding="utf-8")
+    module = ast.parse(code)
+    notebook = jupytext.reads("\n".join(code.splitlines()[module.body[0].end_lineno :]).strip(), "py:light")
+    notebook.cells.insert(0, new_markdown_cell(f"# {ast.get_docstring(module)}"))
+    for number, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{number}"  # Random ones would make each copy differ from the last.
+    notebook.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    return jupytext.writes(notebook, "ipynb").encode()
+
+
+def _copy(destination: Path, notebooks: bool) -> None:
+    files = {script.name: script.read_bytes() for script in _scripts("*.py")}
+    for *_, script in _lessons() if notebooks else ():
+        del files[script.name]
+        files[f"{script.stem}.ipynb"] = _as_notebook(script)
     destination.mkdir(parents=True, exist_ok=True)
-    for source in _scripts("*.py"):
-        target, text = destination / source.name, source.read_bytes()
+    for name, text in files.items():
+        target = destination / name
         if not os.path.lexists(target):
             write_atomically(target, text)
             print(f"wrote {target}")

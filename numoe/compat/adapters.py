@@ -45,8 +45,9 @@ def _call_vllm(kernel: Kernel, x: Any, experts: Experts, ids: Any, weights: Any)
     if w1_scale is not None:
         tokens, options["quant_config"] = _padded(tokens, 1), QuantConfig(give(w1_scale), give(w2_scale))
     if not (local := (ids >= 0) & (ids < count)).all():  # Only expert_map can make vLLM skip a slot.
-        ids = np.where(local, ids, count).astype(ids.dtype)
-        options |= {"global_num_experts": count + 1, "expert_map": give(np.array([*range(count), -1], np.int32))}
+        # An id of -1 stays. The map's last entry is local, so that taking it as an index shows.
+        ids = np.where(local, ids + 1, np.where(ids == -1, -1, 0)).astype(ids.dtype)
+        options |= {"global_num_experts": count + 1, "expert_map": give(np.arange(-1, count, dtype=np.int32))}
     return _trimmed(kernel(*map(give, (tokens, w1, w2, weights, ids)), **options), x.shape[1])
 
 

@@ -1,25 +1,38 @@
 """Names the mechanism behind a shrunk failure, from further answers of the kernel and nothing else."""
 
+import numpy as np
+
 from numoe.fuzzing.blueprint import BLOCK, Blueprint
 from numoe.fuzzing.features import UNKNOWN
+from numoe.fuzzing.limits import most_tokens_that_pass
+from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.scale_probes import name_scale_fault
 from numoe.fuzzing.session import Scenario, Session
 from numoe.fuzzing.symptoms import Symptom
 
 _ALIGNED_ROWS = 768  # A multiple of every usual tile.
 _CONFIRMATIONS = 3
+_NAMED_BY_SYMPTOM = {
+    "changed_input": "changed_input",
+    "unrepeatable": "determinism",
+    "overwritten": "fresh_output",
+    "wrong_ties": "tie_rounding",
+}
 
 
 def diagnose(session: Session, scenario: Scenario, symptom: Symptom) -> str:
     blueprint = scenario.blueprint
-    named = {"changed_input": "changed_input", "unrepeatable": "determinism", "overwritten": "fresh_output"}
-    if symptom.kind in named:
-        return named[symptom.kind]
+    if symptom.kind in _NAMED_BY_SYMPTOM:
+        return _NAMED_BY_SYMPTOM[symptom.kind]
     if scenario.check == "capture":
         return _name_capture_fault(session, scenario, symptom)
     if scenario.check != "call" or symptom.kind == "hung":
         return UNKNOWN
     target = session.target.target
+    if not blueprint.extras and (most := most_tokens_that_pass(session, blueprint)) is not None:
+        slots = f" ({most * blueprint.top_k} slots)" * (target in ("experts", "gradients"))
+        session.remarks["threshold"] = f"With all else the same, up to {most} tokens{slots} pass, and more fail."
+        return "size_threshold"
     if symptom.kind in ("raised", "crashed"):
         if blueprint.extras == {"float_scales"} and _needs(session, blueprint, "float_scales"):
             return "unsupported_scale_mode"
@@ -28,6 +41,8 @@ def diagnose(session: Session, scenario: Scenario, symptom: Symptom) -> str:
     elif symptom.kind == "wrong_values" and target == "experts":
         if _gate_and_up_swapped(session, blueprint):
             return "gate_up_swapped"
+        if _overflows(session, blueprint, symptom):
+            return "large_values"
         if (session.format, blueprint.activation) == ("fp8_block", "silu") and (
             name := name_scale_fault(session, blueprint)
         ):
@@ -37,11 +52,21 @@ def diagnose(session: Session, scenario: Scenario, symptom: Symptom) -> str:
     return _needed_feature(session, blueprint) or UNKNOWN
 
 
+def _overflows(session: Session, blueprint: Blueprint, symptom: Symptom) -> bool:
+    """Whether the answer is not finite, in a format without scales, and only where some values are made large."""
+    enlarging = blueprint.extras and blueprint.extras <= {"wide_scales", "wide_tokens", "outliers", "large_values"}
+    is_finite = np.isfinite(symptom.seen["y"][list(symptom.rows)].astype(np.float32)).all()
+    has_scales = PRECISIONS[session.format].weights.has_scales
+    return bool(enlarging) and not (is_finite or has_scales) and session.passes(blueprint.but(extras=frozenset()))
+
+
 def _needs(session: Session, blueprint: Blueprint, feature: str) -> bool:
     """Whether the case passes without a feature, for several seeds, so that luck is no explanation."""
     try:
         cured = session.space.excluding([feature]).fit(blueprint)
     except ValueError:  # The user's sizes leave no such case.
+        return False
+    if feature == "partial_blocks" and cured.tokens < blueprint.tokens:  # Larger blocks left room for fewer.
         return False
     return all(session.passes(cured.but(seed=cured.seed + 2 * step)) for step in range(_CONFIRMATIONS))
 

@@ -44,6 +44,7 @@ EXTRAS = {
         "routing weights that are 0, tiny, negative or above 1", "Apply each routing weight as it is given."
     ),
     "cancelling_slots": Feature("slots whose outputs cancel", "Add a token's slots in float32, in a fixed order."),
+    "biases": Feature("biases of gate, up and down", "Add each bias to its product, before any routing weight."),
     "strided": Feature("padded rows; transposed scales, ids and routing weights", "Honour strides, or refuse them."),
     "int64_ids": Feature("ids as int64", "Read ids in their own dtype, or refuse it."),
     "float32_tokens": Feature("tokens as float32", "Read tokens in their own dtype, or refuse it."),
@@ -71,8 +72,8 @@ CHECKS = {
 
 FEATURES = SHAPES | EXTRAS | CHECKS
 
-# A kernel must honour these or raise; it may not misread them.
-MAY_REFUSE = frozenset({"strided", "int64_ids", "float32_tokens"})
+# A kernel must honour these or raise; it may not misread them. Biases it may also ignore altogether.
+MAY_REFUSE = frozenset({"strided", "int64_ids", "float32_tokens", "biases"})
 
 UNKNOWN = "unknown"
 CURES = {name: feature.cure for name, feature in FEATURES.items()} | {
@@ -85,6 +86,8 @@ CURES = {name: feature.cure for name, feature in FEATURES.items()} | {
     "graph_alignment": "Read row counts on the device, pad groups to the tile, and launch on the capturing stream.",
     "gate_up_swapped": "Apply the activation to the gate; libraries differ on which half of a fused weight that is.",
     "stale_weights": "Key the cache of prepared weights by the weights themselves, and keep them alive.",
+    "size_threshold": "Widen the index, the counter or the grid that this many tokens or slots overflow.",
+    "tie_rounding": "Round a value that lies halfway between two codes to the even one.",
     "changed_input": "Copy an argument before writing to it.",
     UNKNOWN: "No probe named the mechanism. Compare the kernel's stages with numoe's on this case.",
 }

@@ -27,6 +27,11 @@ _TOKENS = st.one_of(
     st.sampled_from([1, 2, 3, 4, 5, 7, 48, 100, 200, 300, 511, 513, 901, 1025, 2049, 4097]),
 )
 _BATCH_EDGES = (513, 512, 257, 256, 255, 129, 127, 64, 63, 32, 31, 17, 16, 15, 8, 7, 2)
+# E and k of Mixtral, gpt-oss, Granite, Qwen, DeepSeek, OLMoE, Llama 4, GLM and Kimi.
+_OF_REAL_MODELS = (
+    *((8, 2), (32, 4), (128, 4), (32, 8), (60, 4), (128, 8), (512, 10)),
+    *((64, 6), (160, 6), (256, 8), (64, 8), (16, 1), (128, 1), (160, 8), (384, 8)),
+)
 _LENGTHS = st.sampled_from([32, 64, 96, 128, 128, 160, 192, 256, 256, 288, 384])
 _SIZES = {
     "tokens": _TOKENS,
@@ -102,6 +107,12 @@ def _tour(target: type[Case]) -> Iterator[Scenario]:
             yield _stop(40, 2, 1, 256, 256, f"picked uniform {extra}")
     yield _stop(24, 8, 2, 256, 256, "exact uniform sigmoid selection_bias groups")
     yield _stop(24, 64, 8, 32, 32, "exact uniform sigmoid selection_bias groups")
+    for experts, top_k in _OF_REAL_MODELS if target.target == "router" else ():
+        for style in "", " sigmoid selection_bias groups":
+            yield _stop(24, experts, top_k, 32, 32, "exact uniform" + style)
+    if target.target == "experts":
+        for experts, top_k in (128, 8), (256, 8):
+            yield _stop(24, experts, top_k, 32, 32, "exact uniform")
     yield _stop(24, 8, 2, BLOCK, BLOCK, "exact uniform sigmoid negative_logits", "fresh_output")
     yield _stop(100, 4, 2, 256, BLOCK, "normal uniform", "batch")
     yield _stop(100, 4, 4, BLOCK, 256, "normal uniform", "determinism")

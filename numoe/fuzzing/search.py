@@ -12,11 +12,12 @@ from typing import Any
 from emulate.checks import flag
 from emulate.formats import Format
 from numoe.fuzzing import plan
-from numoe.fuzzing.blueprint import Sizes, Space
+from numoe.fuzzing.blueprint import Blueprint, Sizes, Space
 from numoe.fuzzing.features import CHECKS, MAY_REFUSE
 from numoe.fuzzing.findings import Finding, Report, load_finding
 from numoe.fuzzing.investigation import Investigation
 from numoe.fuzzing.isolation import CALL_TIMEOUT, IsolatedRunner
+from numoe.fuzzing.limits import remark_on_slot_sums
 from numoe.fuzzing.precision import PRECISIONS
 from numoe.fuzzing.runner import Interrupted, Kernel, LocalRunner, Runner
 from numoe.fuzzing.session import Examiner, Scenario, Session
@@ -108,6 +109,13 @@ def _runner(kernel: Kernel | str, arrays: str, isolate: bool, timeout: float, de
     return IsolatedRunner(kernel, arrays, timeout, deadline) if isolate else LocalRunner(kernel, arrays)
 
 
+def _ignores_biases(session: Session) -> bool:
+    """Whether its answer with all three is the right one without any."""
+    plain = session.space.fit(Blueprint(values="curve"))
+    seen = session.perform(session.build(plain.but(extras=frozenset({"biases"}))))
+    return not isinstance(seen, Symptom) and session.build(plain).judge(seen) is None
+
+
 class _Search:
     def __init__(self, session: Session, arrays: str, call_timeout: float, progress: Callable[[str], None]) -> None:
         self._session, self._settings, self._progress = session, (arrays, call_timeout), progress
@@ -125,6 +133,8 @@ class _Search:
                 if not self._try(scenario):
                     break
                 self._progress(f"{len(self._passed)} of {examples} cases passed")
+            if not self._findings and any("cancelling_slots" in each.blueprint.extras for each in self._passed):
+                remark_on_slot_sums(session)
         except Interrupted as interruption:
             reason = str(interruption)
         tried = len(self._passed) + len(self._findings)
@@ -171,6 +181,10 @@ class _Search:
             if symptom is None:
                 session.space = session.space.excluding(optional)
                 self._unchecked.append(f"{', '.join(sorted(optional))}: refused with {refusal.evidence}")
+        if symptom and "biases" in scenario.blueprint.extras and _ignores_biases(session):
+            session.space = session.space.excluding(["biases"])
+            self._unchecked.append("biases: the kernel ignores them.")
+            return self._try(scenario)
         if symptom is None:
             self._passed.append(scenario)
             session.cut_off = math.inf  # The report would now be a pass, so a call cut short could hide a hang.

@@ -15,6 +15,7 @@ from numoe.fuzzing.matrices import Fill, Matrix, random_matrix, reach_smallest_s
 from numoe.fuzzing.symptoms import Arrays, Symptom
 
 MATRICES = ("gate", "up", "down")
+BIASES = tuple(f"{name}_bias" for name in MATRICES)
 _OPEN = 64.0  # From half of this on, silu(gate) is the gate or nothing.
 _DENSE, _PICKED = Fill("normal", True, 0.5), Fill("normal", False)
 
@@ -46,6 +47,7 @@ class ExpertsCase(Case):
             "strided",
             "int64_ids",
             "float32_tokens",
+            "biases",
         ),
     )
     results: ClassVar[tuple[str, ...]] = ("y",)
@@ -67,6 +69,8 @@ class ExpertsCase(Case):
         arrays |= {"ids": ids, "weights": weights}
         for name, matrix in zip(MATRICES, _matrices(blueprint, format), strict=True):
             arrays |= matrix.stored(name)
+        if "biases" in blueprint.extras:
+            arrays |= _biases(blueprint, format)
         typical = blueprint.values == "normal" and blueprint.extras <= _TYPICAL_EXTRAS and not blueprint.blank
         strided = ingredients.strided_arrays(blueprint, arrays, MATRICES)
         return cls(format, arrays, {"strided": strided, "typical": typical, "activation": blueprint.activation})
@@ -89,7 +93,8 @@ class ExpertsCase(Case):
 
     def _experts(self, arrays: Mapping[str, Any]) -> Experts:
         matrices = (as_quantized(arrays, name, resolve_format(self.format)) for name in MATRICES)
-        return Experts(*matrices, activation=self.options["activation"])
+        biases = {name: arrays[name] for name in BIASES if name in arrays}
+        return Experts(*matrices, activation=self.options["activation"], **biases)
 
     def invoke(self, kernel: Callable[..., Any], arrays: Mapping[str, Any]) -> Any:
         return kernel(arrays["x"], self._experts(arrays), arrays["ids"], arrays["weights"])
@@ -115,9 +120,11 @@ class ExpertsCase(Case):
             parts, stack = [], self.encoded(name, resolve_format(self.format))
             for expert, group in groups:
                 right = stack.matrix(expert)
-                parts.append(
-                    bounds.product(left.rows(group), decode(right), bounds.scale_error(right, precision), precision)
-                )
+                sums = bounds.product(left.rows(group), decode(right), bounds.scale_error(right, precision), precision)
+                if (biases := self.arrays.get(f"{name}_bias")) is not None:  # It may be added after a rounding.
+                    sums = bounds.rounded(sums, precision)
+                    sums = sums._replace(value=sums.value + biases[expert].astype(np.float64))
+                parts.append(sums)
             return bounds.rounded(bounds.join(parts), precision)
 
         x = bounds.quantized(BoundedValue.exactly(self.x[first].astype(np.float64)), precision).rows(tokens)
@@ -160,6 +167,19 @@ class ExpertsCase(Case):
         experts, width, hidden = self.experts.gate.shape
         kind = f"{self.format}, {self.options['activation']}".removesuffix(", silu")
         return f"{kind}, T={len(self.x)}, E={experts}, k={self.ids.shape[1]}, H={hidden}, I={width}"
+
+
+def _biases(blueprint: Blueprint, format: str) -> Arrays:
+    """The families whose hidden values need no rounding stay so, with a bias only for down."""
+    experts, width, hidden = blueprint.weight_shape
+    rng, is_exact = ingredients.stream(blueprint, "biases"), blueprint.values in ("exact", "one_hot")
+    biases = {}
+    for name, size in zip(BIASES, (width, width, hidden), strict=True):
+        values = ingredients.signs(rng, (experts, size)) * np.exp2(rng.integers(-1, 2, (experts, size)))
+        biases[name] = ingredients.to_half(
+            values * (name == "down_bias" or not is_exact) * (not blueprint.blank), format
+        )
+    return biases
 
 
 def _matrices(blueprint: Blueprint, format: str) -> list[Matrix]:

@@ -17,6 +17,13 @@ from numoe.fuzzing.symptoms import Arrays, Symptom
 from numoe.quantized import Quantized
 
 
+def _blame(kind: str, wrong: np.ndarray, decoded: np.ndarray, complaint: str) -> Symptom | None:
+    if not wrong.any():
+        return None
+    at = tuple(np.argwhere(wrong)[0].tolist())
+    return Symptom(kind, f"decoded{list(at)} is {decoded[at]:.6g}, but that element {complaint}")
+
+
 class QuantizerCase(Case):
     target = "quantizer"
     extras = (
@@ -83,7 +90,28 @@ class QuantizerCase(Case):
         result = QuantizedArray(parts["data"], parts.get("scales"), format, parts.get("global_scale"))
         if format.has_scales:
             bound = np.where(np.isfinite(bound), np.fmin(bound, self._nearest_code_error(result)), bound)
-        return compare("decoded", decode(result), x, bound)
+        decoded = decode(result)
+        return compare("decoded", decoded, x, bound) or self._lost_nan(decoded) or self._wrong_tie(result, decoded)
+
+    def _lost_nan(self, decoded: np.ndarray) -> Symptom | None:
+        """An infinity may saturate. A NaN must not come back as a number."""
+        lost = np.isnan(self.expected["decoded"]) & np.isfinite(decoded)
+        return _blame("wrong_values", lost, decoded, "is NaN in x, and must not decode to a number")
+
+    def _wrong_tie(self, result: QuantizedArray, decoded: np.ndarray) -> Symptom | None:
+        """Under a power of two, a 16-bit value is scaled exactly, so the format alone says which code it gets."""
+        x, format = self.expected["decoded"], result.format
+        if not format.block or format.global_scale:
+            return None
+        scales, element = scale_of_each(result), format.element_type
+        is_exact = (
+            (np.frexp(scales)[0] == 0.5) & (x.astype(self.precision.half) == x) & np.isfinite(self.expected["bound"])
+        )
+        nearest = (
+            np.clip(x / scales, -element.largest, element.largest).astype(element.dtype).astype(np.float64) * scales
+        )
+        is_tie = is_exact & (decoded != nearest) & (np.abs(decoded - x) == np.abs(nearest - x))
+        return _blame("wrong_ties", is_tie, decoded, "lies halfway between two codes in x, and must get the even one")
 
     def _nearest_code_error(self, result: QuantizedArray) -> np.ndarray:
         """Whatever the scales, each code must be the nearest under them."""

@@ -116,9 +116,9 @@ def _lane_bytes(kind: BlockType, data: np.ndarray) -> tuple[np.ndarray | None, n
     if kind.scales is None:
         return None, np.hstack([codes, factors.view(np.uint8)])
     integers = np.stack([field.read(blocks) for field in (kind.scales, kind.mins) if field], axis=2).astype(np.int8)
-    integers = integers.view(np.uint8).reshape(len(codes), -1)
-    integers = integers.repeat(integers_in_a_chunk(kind) // integers.shape[1], axis=1)
-    return factors[:, [0, -1]].copy(), np.hstack([codes, integers])
+    by_chunk = integers.view(np.uint8).reshape(len(codes), -1)
+    repeats = integers_in_a_chunk(kind) // by_chunk.shape[1]
+    return factors[:, [0, -1]].copy(), np.hstack([codes, by_chunk.repeat(repeats, axis=1)])
 
 
 def _factors_of(kind: BlockType, blocks: np.ndarray) -> np.ndarray:

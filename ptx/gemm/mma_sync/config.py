@@ -33,7 +33,7 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
     panels = 1 if shape.swap_ab else ceil_div(shape.columns, ATOM_ROWS)
     fragments = (shape.columns if shape.swap_ab else shape.rows * panels // 2) // FRAGMENT_ROWS
     registers, loaders = None, _FEW_TOKEN_WARPS if spec.decoded else token_warps(shape)
-    if not shape.swap_ab and not target.specific:
+    if not shape.swap_ab and loader == "cp_async":  # As on the GPUs that need it, where registers cannot change hands.
         loaders = _FEW_TOKEN_WARPS
     elif not shape.swap_ab and fragments_per_warp(shape) > 1:
         registers = (192, 64) if spec.block_scaled else (200, 56)  # The producers also gather block scales.

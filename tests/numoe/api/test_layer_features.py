@@ -186,7 +186,7 @@ def test_a_routing_function_gets_the_tokens_kind_of_array_and_may_drop_slots():
         (
             {"shared": small_layer().experts},
             ValueError,
-            r"shared.gate has shape \[8, 128, 256\]; it must be \[1, I, 256\]",
+            r"shared.up has shape \[8, 128, 256\]; it must be \[1, I, 256\]",
         ),
         ({"shared": "yes"}, TypeError, "shared is a str"),
         ({"shared_gate": np.ones(H)}, ValueError, "without a shared expert"),

@@ -66,7 +66,7 @@ def test_a_saved_layer_keeps_the_parameters(tmp_path):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("silu(", "it must be 'silu', 'gpt_oss', 'gelu'"),
+        ("silu(", "it must be 'silu', 'gelu', 'gelu_tanh'"),
         *((f"silu({text})", "takes limit and limit_after") for text in ("", "7", "alpha=1", "limit=1, limit=2")),
         *((f"silu(limit={text})", "its limit must be a number") for text in ("0", "-1", "nan", "inf", "x", "")),
     ],

@@ -111,7 +111,7 @@ def test_a_short_run_lists_the_features_that_it_did_not_reach():
         ("experts", {"num_experts": 256}, (256, 7296, 7296)),
         ("experts", {"hidden": 2048, "width": 768}, (42, 2048, 768)),
         ("experts", {"hidden": 4096, "width": 14336}, (4, 4096, 14336)),
-        ("router", {"hidden": 4096, "width": 14336}, (300, 4096, 14336)),  # It has no weights.
+        ("router", {"hidden": 4096, "width": 14336}, (512, 4096, 14336)),  # It has no weights.
     ],
 )
 def test_a_real_models_sizes_are_not_multiplied_by_the_tours_largest(target, sizes, most):

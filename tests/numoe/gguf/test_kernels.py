@@ -37,7 +37,7 @@ def check(trial, where, arch="sm_90"):
 
 @in_ci
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.thorough] * trial.backward) for name, trial in SMALL_TRIALS.items()]
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (index > 2)) for index, name in enumerate(SMALL_TRIALS)]
 )
 def test_the_fixed_trials(name, where):
     check(fma_trials(large=where == "cuda")[name], where)
@@ -168,6 +168,7 @@ def assert_sound(trials, arch):
     assert found and [(name, faults) for name, faults in found if faults] == []
 
 
+@pytest.mark.thorough
 def test_the_kernels_are_exact_and_do_not_spill():
     # A trace reads its stages' results, and here no kernel runs.
     forward = [trial for trial in SMALL_TRIALS.values() if not (trial.backward or getattr(trial, "traced", False))]

@@ -14,7 +14,7 @@ from numoe.integrations.model_layers import uses_interface  # noqa: E402
 REFUSED = {
     **dict.fromkeys(["dbrx", "doge", "jetmoe", "llama4", "llama4_text", "nllb-moe"], "does not go through"),
     "switch_transformers": "does not go through",
-    **dict.fromkeys(["muse_spark", "muse_spark_text"], "a norm after each expert"),
+    **dict.fromkeys(["ergo", "muse_spark", "muse_spark_text"], "a norm after each expert"),
 }
 TYPES = [name for name in model_types() if not name.endswith(("_vision", "_audio"))]  # Those towers have no experts.
 

@@ -33,6 +33,8 @@ from ptx.runtime.assembler import assemble_with_log
 from tests.numoe.kernels.test_compiled import complaints, violations
 from tests.ptx.interpreter.forms import TRITONS_FORMS, forms_used
 
+pytestmark = pytest.mark.thorough
+
 ARCHS = ("sm_100", "sm_120")
 IN_CI = {
     "sm_100": {"bf16": "unsorted", "nvfp4": "narrow64", "fp8_block": "wide64", "mxfp8": "wide"},

@@ -10,11 +10,13 @@ from numoe.selftest.plan import FORMATS
 from tests.numoe.kernels.record_digests import digests
 
 RECORDINGS = [json.loads(path.read_text()) for path in sorted(Path(__file__).with_name("digests").glob("*.json"))]
+# An alias has the very record of its original, so those are left to `-m slow`.
+EFFORT = {"sm_90": (), **dict.fromkeys(["sm_80", "sm_89", "sm_100", "sm_120"], pytest.mark.thorough)}
 CASES = [
     pytest.param(backend, arch, format, recorded, marks=marks, id=f"{backend}-{arch}-{format}")
     for recording in RECORDINGS
     for arch in [recording["arch"]]
-    for backend, marks in (("emulate", ()), ("cuda", pytest.mark.gpu(arch=arch)))
+    for backend, marks in (("emulate", EFFORT.get(arch, pytest.mark.slow)), ("cuda", pytest.mark.gpu(arch=arch)))
     for format, recorded in recording["digests"].items()
 ]
 
