@@ -1,6 +1,7 @@
 """The lessons' command line, their one test, Hypothesis's search, and pictures."""
 
 import argparse
+import builtins
 import inspect
 import io
 import sys
@@ -20,7 +21,8 @@ from small_layer import Result
 TOLERANCE = 0.2  # Of a row's length. It leaves room for a few roundings to FP8.
 EXAMPLES = 60
 LAYER = 5
-IN_A_NOTEBOOK = "ipykernel" in sys.modules  # There the command line is Jupyter's own, and the code is in sight.
+# There the command line is Jupyter's own, and the code is in sight.
+IN_A_NOTEBOOK = "ipykernel" in sys.modules and hasattr(builtins, "get_ipython")
 
 
 def judge(trial: Callable[..., Result], choices: dict[str, Any]) -> tuple[bool, str]:

@@ -22,6 +22,7 @@ from numoe.fuzzing.storage import FINDING
 from numoe.fuzzing.targets import TARGETS
 
 _LOGGED_EVERY = 50
+_SIGNATURES = ("vllm", "flashinfer", "flashinfer_bench")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", choices=TARGETS, default="experts", help="what the kernel is (default: %(default)s)")
     add("--format", choices=PRECISIONS, default="fp8_block", help="the weights' format (default: %(default)s)")
     add("--activation", choices=ACTIVATIONS, default="silu", help="the experts' activation (default: %(default)s)")
+    add("--signature", choices=_SIGNATURES, help="the kernel takes another project's arguments; this needs torch")
     add("--arrays", help="numpy (the default), torch or torch:cuda")
     add("--examples", type=int, default=200, help="how many cases to try (default: %(default)s)")
     add("--seed", type=int, default=0)
@@ -52,6 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.no_isolate and arguments.call_timeout is not None:
         raise ValueError("--call-timeout cannot stop a kernel that runs in this process; leave out --no-isolate")
+    if arguments.signature is not None:
+        if arguments.target != "experts":
+            raise ValueError(f"--signature is for the target experts, not {arguments.target}")
+        arguments.kernel += f"@{arguments.signature}"  # So the command and the test that replay a finding keep it.
     with redirect_stdout(sys.stderr):  # The kernel may print.
         result, text = _replay(arguments) if arguments.replay else _search(arguments)
     print(json.dumps({"version": 1} | result, indent=2) if arguments.json else text)
@@ -59,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _replay(arguments: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    takes = ("arrays", "no_isolate", "call_timeout", "json")
+    takes = ("signature", "arrays", "no_isolate", "call_timeout", "json")
     refuse_other_options(arguments, add_arguments, "replay", takes=takes, positional=["kernel"])
     options = {"arrays": arguments.arrays, "isolate": not arguments.no_isolate, "call_timeout": arguments.call_timeout}
     finding = rerun(arguments.kernel, arguments.replay, **options)

@@ -59,15 +59,20 @@ class Runner(Protocol):
 
 
 def load_kernel(kernel: Kernel | str) -> Kernel:
-    """A callable, or what "module:function" or "file.py:function" names."""
+    """A callable, or what "module:function" or "file.py:function" names. A suffix such as "@vllm" adapts it."""
     if isinstance(kernel, str):
         source, _, name = kernel.replace("::", ":").rpartition(":")  # As pytest names a function, too.
+        name, _, signature = name.partition("@")
         if not source or not name:
             raise ValueError(f"the kernel must be given as module:function or file.py:function, not {kernel!r}")
         try:
             kernel = _import(os.path.expanduser(source), name.split("."))
         except (Exception, SystemExit) as error:
             raise ValueError(f"cannot load {source}:{name}: {type(error).__name__}: {error}") from error
+        if signature:
+            from numoe.compat import adapt  # It needs torch.
+
+            kernel = adapt(kernel, signature)  # type: ignore[arg-type]
     if not callable(kernel):
         raise TypeError(f"the kernel is a {type(kernel).__name__}; it must be callable")
     return kernel

@@ -42,6 +42,20 @@ def test_a_right_kernel_gives_status_0_and_clean_json(words, capfd):
     assert "50 of 50 cases passed" in err and "calling" in err
 
 
+def test_a_kernel_with_another_signature_is_adapted_and_so_is_its_replay(capsys):
+    pytest.importorskip("torch")
+    Path("doubles.py").write_text(
+        "from numoe import compat\nkernel = lambda *a, **k: 2 * compat.fused_experts(*a, **k)"
+    )
+    options = [*SMALL, "--signature", "vllm", "--no-isolate", "--examples", "5", "--json"]
+    assert main(["fuzz", "numoe.compat:fused_experts", *options]) == 0
+    capsys.readouterr()
+    assert main(["fuzz", "doubles.py:kernel", *options]) == 1
+    (finding,) = json.loads(capsys.readouterr().out)["findings"]
+    assert main([*shlex.split(finding["replay"])[1:], "--no-isolate"]) == 1
+    assert finding["symptom"] == "wrong_values" and "rows are wrong" in capsys.readouterr().out
+
+
 def test_a_finding_gives_status_1_a_file_and_a_command_that_replays_it(capsys):
     assert main([*RAGGED, "--json", "--save", "my case.npz"]) == 1
     (finding,) = json.loads(capsys.readouterr().out)["findings"]
