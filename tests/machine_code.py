@@ -24,6 +24,7 @@ from elftools.elf.elffile import ELFFile
 
 import numoe
 from emulate.formats import FORMAT_NAMES, PRESETS, resolve_format
+from numoe.tactics import table
 from ptx.device import Buffer, parameters
 from ptx.runtime.interpreted_device import InterpretedDevice
 from ptx.tensor_map import TensorMap
@@ -94,8 +95,12 @@ def standard_calls():
     """By name. GGUF's kernels are one source for every architecture, so the others take one type."""
     calls = {}
     for arch, format in [*product(["sm_90"], FORMAT_NAMES), *product(ARCHITECTURES[1:], PRESETS), ("sm_80", "q4_k")]:
+        options = dict.fromkeys(table.FMA_TACTICS if format in table.FMA_FORMATS else ())
+        for entry in table.entries_for(arch, resolve_format(format))[::-1]:  # The default recipe's come last, and stay.
+            options |= dict.fromkeys(entry.tactics, entry.recipe)
         some = {
-            tactic: partial(run_experts, format, 300, tactic=tactic) for tactic in numoe.tactics.names(arch, format)
+            tactic: partial(run_experts, format, 300, tactic=tactic, recipe=recipe)
+            for tactic, recipe in options.items()
         }
         if format in (*PRESETS, "q4_k"):
             dtype = np.float16 if format == "fp16" else BF16

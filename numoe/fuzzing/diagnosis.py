@@ -12,6 +12,7 @@ from numoe.fuzzing.symptoms import Symptom
 
 _ALIGNED_ROWS = 768  # A multiple of every usual tile.
 _CONFIRMATIONS = 3
+_FAR_APART = frozenset({"wide_scales", "wide_tokens", "outliers"})
 _NAMED_BY_SYMPTOM = {
     "changed_input": "changed_input",
     "unrepeatable": "determinism",
@@ -41,8 +42,8 @@ def diagnose(session: Session, scenario: Scenario, symptom: Symptom) -> str:
     elif symptom.kind == "wrong_values" and target == "experts":
         if _gate_and_up_swapped(session, blueprint):
             return "gate_up_swapped"
-        if _overflows(session, blueprint, symptom):
-            return "large_values"
+        if name := _name_range_fault(session, blueprint, symptom):
+            return name
         if (session.format, blueprint.activation) == ("fp8_block", "silu") and (
             name := name_scale_fault(session, blueprint)
         ):
@@ -52,12 +53,14 @@ def diagnose(session: Session, scenario: Scenario, symptom: Symptom) -> str:
     return _needed_feature(session, blueprint) or UNKNOWN
 
 
-def _overflows(session: Session, blueprint: Blueprint, symptom: Symptom) -> bool:
-    """Whether the answer is not finite, in a format without scales, and only where some values are made large."""
-    enlarging = blueprint.extras and blueprint.extras <= {"wide_scales", "wide_tokens", "outliers", "large_values"}
+def _name_range_fault(session: Session, blueprint: Blueprint, symptom: Symptom) -> str | None:
+    """A format without scales has none to get wrong. There, blocks far apart show an intermediate's narrow range."""
+    if PRECISIONS[session.format].weights.has_scales or not blueprint.extras or not blueprint.extras <= _FAR_APART:
+        return None
+    if not session.passes(blueprint.but(extras=frozenset())):
+        return None
     is_finite = np.isfinite(symptom.seen["y"][list(symptom.rows)].astype(np.float32)).all()
-    has_scales = PRECISIONS[session.format].weights.has_scales
-    return bool(enlarging) and not (is_finite or has_scales) and session.passes(blueprint.but(extras=frozenset()))
+    return "small_values" if is_finite else "large_values"
 
 
 def _needs(session: Session, blueprint: Blueprint, feature: str) -> bool:
