@@ -47,7 +47,7 @@ def test_the_version(capsys):
         (f"{RAGGED} --tokens 1-8,192", "write 1-8192, or --tokens 1-8 --tokens 192"),
         (f"{RAGGED} --tokens 7,64-8", "the range 64-8"),
         (f"{RAGGED} --call-timeout 5", "leave out --no-isolate"),
-        (f"{RAGGED} --replay finding.npz", "--replay takes only --arrays, --no-isolate, --call-timeout, --json, not"),
+        (f"{RAGGED} --replay finding.npz", "--replay takes only --signature, --arrays, --no-isolate, --call-timeout"),
         ("fuzz a:b --replay finding.npz --save other.npz", "not --save"),
         ("fuzz a:b --replay finding.npz --time-limit 5", "not --time-limit"),
         ("bench --tokens 4,096", "invalid int value"),
