@@ -25,7 +25,7 @@ from numoe.ops.program import Program, pointer
 from numoe.ops.scatter import scatter
 from numoe.ops.slots import SharedOutput
 from numoe.tactics.table import gemm_kernels
-from ptx.gemm.arguments import Groups
+from ptx.gemm.arguments import ALL_INPUTS, NOTHING, Groups
 from ptx.targets import target_named
 
 
@@ -67,26 +67,31 @@ def run_experts(program: Program, experts: ExpertWeights, saved: SavedSlots, out
 
     if out.weights and partial_sums:
         finish_weight_gradients(program, partial_sums, positions, saved.ids, dy, experts.down_bias, out.weights)
+    products: list[tuple[Tensor, Tensor, tuple[Tensor | None, Tensor | None], Tensor]] = []
     if out.down and weighted_hidden:
-        weight_gradient(program, format, dy_rows.x.data, weighted_hidden, (dy_rows.sources, None), groups, out.down)
+        products.append((dy_rows.x.data, weighted_hidden, (dy_rows.sources, None), out.down))
     if out.down_bias:
         column_sums(program, dy, groups, out.down_bias, sources, factors)
-    if not by_both:
-        return
     if out.gate or out.up:
-        tokens = Encoded(_in_format(program, "x", x, format), None, format)
-        x_rows = _token_rows(program, tokens, x_sources, width)
+        x_rows = _token_rows(program, Encoded(_in_format(program, "x", x, format), None, format), x_sources, width)
     for start, matrices, bias in (0, out.gate, out.gate_bias), (padded, out.up, out.up_bias):
-        by_product = narrow(by_both, 1, start, width)
-        if matrices:
-            weight_gradient(program, format, by_product, x_rows.x.data, (None, x_rows.sources), groups, matrices)
-        if bias:
-            column_sums(program, by_product, groups, bias)
-    if not (out.x or through_inputs):
-        return
-    by_row = program.empty((groups.rows, hidden), FLOAT32 if experts.weigh_inputs else format.dtype)
-    for chunk in _chunks(program, format, [gate, up], rows.counted_groups()):
-        data_gradient(program, TokenRows(Encoded(by_both, None, format)), *chunk, by_row)
+        if by_both and matrices:
+            products.append((narrow(by_both, 1, start, width), x_rows.x.data, (None, x_rows.sources), matrices))
+        if by_both and bias:
+            column_sums(program, narrow(by_both, 1, start, width), groups, bias)
+
+    # These GEMMs do not read each other's results, so each starts as the last tiles of the one before it run.
+    settled = NOTHING
+    if by_both and (out.x or through_inputs):
+        by_row = program.empty((groups.rows, hidden), FLOAT32 if experts.weigh_inputs else format.dtype)
+        for chunk in _chunks(program, format, [gate, up], rows.counted_groups()):
+            data_gradient(program, TokenRows(Encoded(by_both, None, format)), *chunk, by_row)
+        settled = ALL_INPUTS if groups.rows else NOTHING
+    for left, right, gathers, matrices in products:
+        some = rows.counted_groups()._replace(settled=settled)
+        weight_gradient(program, format, left, right, gathers, some, matrices)
+        settled = ALL_INPUTS
+
     if through_inputs:  # A token's product with its row's gradient is summed as dy's with an expert's bias is.
         finish_weight_gradients(program, narrow(by_row, 1, 0, 0), positions, positions, saved.x, by_row, through_inputs)
     if out.x:

@@ -19,6 +19,7 @@ from numoe.ops.route import add_segments, route
 from numoe.ops.router_fma import logits_by_fma
 from numoe.ops.slots import NO_SHARED_OUTPUT, SharedOutput
 from numoe.tactics.table import sums_by_fma
+from ptx.gemm.arguments import ALL_INPUTS, NOTHING, TABLES
 
 
 def family_for(weights: Format, recipe: Recipe) -> type[KernelFamily]:
@@ -26,18 +27,18 @@ def family_for(weights: Format, recipe: Recipe) -> type[KernelFamily]:
     return FmaKernels if sums_by_fma(weights, recipe) else TensorCoreKernels
 
 
-def partial_logits(program: Program, x: Tensor, weight: Tensor) -> Tensor:
+def partial_logits(program: Program, x: Tensor, weight: Tensor, settled: int = NOTHING) -> Tensor:
     """[T, E], or [segments, T, E] and still to be added up."""
     check_rows("router_weight", weight)
     if x.dtype == weight.dtype != FLOAT32:
-        return logit_segments(program, x, weight)
+        return logit_segments(program, x, weight, settled)
     logits = program.empty((x.shape[0], weight.shape[0]), FLOAT32)
     logits_by_fma(program, x, weight, logits)
     return logits
 
 
-def route_tokens(program: Program, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-    logits = partial_logits(program, x, router.weight)
+def route_tokens(program: Program, x: Tensor, router: Router, settled: int = NOTHING) -> tuple[Tensor, Tensor]:
+    logits = partial_logits(program, x, router.weight, settled)
     ids, weights = (program.empty((x.shape[0], router.routing.top_k), dtype) for dtype in (INT32, FLOAT32))
     route(program, logits, router.routing, router.selection_bias, ids, weights, router.bias)
     return ids, weights
@@ -47,21 +48,27 @@ def run_experts(
     program: Program,
     x: Tensor | Encoded,
     experts: ExpertWeights,
-    ids: Tensor,
-    weights: Tensor,
+    slots: tuple[Tensor, Tensor] | Router,
     recipes: Recipes,
     tactic: str | None,
     out: Tensor,
     kept: Kept[Tensor] = NOTHING_KEPT,
 ) -> None:
+    """`slots` are the ids and their weights, or what chooses them. No earlier launch may write them, or x."""
     family = family_for(experts.gate.format, recipes.gate)
-    kernels = family(program, experts, recipes, ids.shape, tactic, kept.routed)
+    shape = (x.shape[0], slots.routing.top_k) if isinstance(slots, Router) else slots[0].shape
+    kernels = family(program, experts, recipes, shape, tactic, kept.routed)
     if isinstance(x, Tensor) and experts.shared is None and kernels.takes_unquantized(x):
         inputs = {format: Encoded(x, None, format) for format in HALF_FORMATS if format.dtype == x.dtype}
     else:
         inputs = _take_tokens(
             program, family, x, *filter(None, (None if experts.weigh_inputs else recipes, recipes.shared))
         )
+    if isinstance(slots, Router):  # The router runs beside the quantiser.
+        assert isinstance(x, Tensor)
+        ids, weights = route_tokens(program, x, slots, ALL_INPUTS)
+    else:
+        ids, weights = slots
     shared = NO_SHARED_OUTPUT
     if experts.shared is not None:
         assert isinstance(x, Tensor) and recipes.shared is not None
@@ -73,7 +80,7 @@ def run_experts(
         inputs, rows = _take_tokens(program, family, x, recipes), _rows_for(kernels, single_ids)
         kernels.weighted_sum(kernels.hidden(inputs, rows), rows.by_token(ids.shape[1]), None, shared, out)
     else:
-        rows = _rows_for(kernels, ids)
+        rows = _rows_for(kernels, ids, NOTHING if isinstance(slots, Router) else TABLES)
         kernels.weighted_sum(kernels.hidden(inputs, rows), rows, weights, shared, out)
 
 
@@ -82,11 +89,11 @@ def _take_tokens(program: Program, family: type[KernelFamily], x: Tensor | Encod
     return {format: family.take_tokens(program, x, format) for format in formats}
 
 
-def _rows_for(kernels: KernelFamily, ids: Tensor) -> SlotRows:
+def _rows_for(kernels: KernelFamily, ids: Tensor, settled: int = NOTHING) -> SlotRows:
     program = kernels.program
     experts = kernels.experts.gate.shape[0]
     if not kernels.sorts:
-        return SlotRows(slot_groups(ids, experts), indices_of(ids, experts))
+        return SlotRows(slot_groups(ids, experts)._replace(settled=settled), indices_of(ids, experts))
     return sorted_rows(program, ids, experts, kernels.takes_counters)[0]
 
 
@@ -136,4 +143,4 @@ def run_every_tactic(program: Program, x: Tensor, plan: Plan, keeps: bool) -> No
         for tactic, each in product(
             [None, *family.tactic_names(program.device, experts, recipes)], [NOTHING_KEPT, *kept]
         ):
-            run_experts(program, x, experts, *slots, recipes, tactic, x, each)
+            run_experts(program, x, experts, slots, recipes, tactic, x, each)

@@ -277,8 +277,7 @@ def _write_add(program: Program, plan: None, start: str, out: Tensor, *terms: Te
 def _write_layer(program: Program, plan: Plan, tactic: str | None, x: Tensor, out: Tensor) -> None:
     assert plan.router is not None
     if _has_rows(x, out):
-        ids, weights = forward.route_tokens(program, x, plan.router)
-        forward.run_experts(program, x, plan.weights, ids, weights, plan.recipes, tactic, out)
+        forward.run_experts(program, x, plan.weights, plan.router, plan.recipes, tactic, out)
 
 
 def _write_experts(
@@ -297,7 +296,7 @@ def _write_experts(
     x = Encoded(data, scales, plan.recipes.activations, global_scale) if scales or global_scale else data
     if _has_rows(data, out):
         forward.run_experts(
-            program, x, plan.weights, ids, weights, plan.recipes, tactic, out, Kept(kept, kept_of_shared)
+            program, x, plan.weights, (ids, weights), plan.recipes, tactic, out, Kept(kept, kept_of_shared)
         )
 
 

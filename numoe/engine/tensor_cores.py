@@ -1,6 +1,6 @@
 """Experts on tensor cores: a grouped GEMM for gate and up, with the activation if it can, and one for down."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from numoe.ops.activate import activate, quantize_hidden
 from numoe.ops.arguments import check_rows
 from numoe.ops.buffers import empty_tokens
 from numoe.ops.compiled import kernel_source
-from numoe.ops.decode import Chunk, in_decoded_chunks
+from numoe.ops.decode import in_decoded_chunks
 from numoe.ops.gather import gather
 from numoe.ops.gemm import Projection, TokenRows, fits_wide_tiles, gemm, gemm_swiglu
 from numoe.ops.program import Program
@@ -32,7 +32,8 @@ from numoe.tactics.table import gemm_kernels
 from numoe.tactics.tiles import Tactic
 from numoe.tactics.tuning import ever_tuned
 from ptx.device import Device
-from ptx.gemm.arguments import Groups
+from ptx.gemm.arguments import ALL_INPUTS, NOTHING, TABLES, Groups
+from ptx.gemm.config import GemmConfig
 from ptx.gemm.mainloops import for_columns
 
 _WIDTH_TO_GATHER_FIRST = 8192  # So many column tiles read each row that TMA saves more than a copy costs.
@@ -85,8 +86,9 @@ class TensorCoreKernels(KernelFamily):
             check_rows("b", weights.data)
         problem = Problem(kernels, count, ((columns, depth, False),), groups.rows, fits_wide_tiles(weights.data))
         chosen = choose(program.device, problem, tactic, kernel_source())
-        for chunk in _chunks(program, chosen, [matrix._replace(packing=kernels.spec.packing)], groups):
-            gemm(program, chosen.config, TokenRows(x), chunk.matrices, chunk.groups, out)
+        matrices = [matrix._replace(packing=kernels.spec.packing)]
+        for config, some, their_groups in _launches(program, chosen, matrices, SlotRows(groups)):
+            gemm(program, config, TokenRows(x), some, their_groups, out)
 
     def choose_tactics(self, tokens: int, top_k: int, forced: str | None) -> bool:
         device = self.program.device
@@ -108,7 +110,12 @@ class TensorCoreKernels(KernelFamily):
         config, (_, width, _) = tactic.config, experts.gate.shape
         x = _token_rows(inputs, self.recipes.gate.activations, rows)
         hidden = _empty_hidden(self.program, rows.groups.rows, width, self.recipes.down.activations)
-        fits = tactic.decodes_first or not config.permuted or fits_wide_tiles(experts.gate.data, experts.up.data)
+        fits = (
+            tactic.decodes_first
+            or config.spec.decoded
+            or not config.permuted
+            or fits_wide_tiles(experts.gate.data, experts.up.data)
+        )
         together = fits and experts.has_gate and experts.gate.format == experts.up.format and tactic == self._up_tactic
         kept = self.kept if together and self.kept and self.kept.dtype == config.spec.result else None
         fuses = can_fuse(config, first_hidden_format(hidden.format))
@@ -164,8 +171,8 @@ class TensorCoreKernels(KernelFamily):
         program, config, format = self.program, self._gate_tactic.config, first_hidden_format(hidden.format)
         first = hidden if format == hidden.format else empty_tokens(program, hidden.shape, format)
         x = gathered_if_wide(program, x, hidden.shape[1]) if config.maps_tokens else x
-        for chunk in _chunks(program, self._gate_tactic, [self.gate, self.up], rows.counted_groups()):
-            gemm_swiglu(program, config, x, chunk.matrices, chunk.groups, self.experts.activation, first, kept)
+        for each, matrices, groups in _launches(program, self._gate_tactic, [self.gate, self.up], rows):
+            gemm_swiglu(program, each, x, matrices, groups, self.experts.activation, first, kept)
         if first is not hidden:
             quantize_hidden(program, first.data, rows.groups, hidden)
 
@@ -181,8 +188,8 @@ class TensorCoreKernels(KernelFamily):
         """The 16-bit products with one or two matrices, side by side."""
         shape = rows.groups.rows, len(matrices) * matrices[0].weights.shape[1]
         out = out or self.program.empty(shape, np.dtype(tactic.config.spec.result))
-        for chunk in _chunks(self.program, tactic, matrices, rows.counted_groups()):
-            gemm(self.program, tactic.config, x, chunk.matrices, chunk.groups, out)
+        for config, some, groups in _launches(self.program, tactic, matrices, rows):
+            gemm(self.program, config, x, some, groups, out)
         return out
 
 
@@ -207,15 +214,24 @@ def _problems(arch: str, experts: ExpertWeights, recipes: Recipes, tokens: int, 
     return problems
 
 
-def _chunks(program: Program, tactic: Tactic, matrices: list[Projection], groups: Groups) -> Iterable[Chunk]:
+def _launches(
+    program: Program, tactic: Tactic, matrices: list[Projection], rows: SlotRows
+) -> Iterator[tuple[GemmConfig, Sequence[Projection], Groups]]:
+    """What each of a GEMM's launches takes."""
+    groups, short = rows.counted_groups(), tactic.for_short_groups
     if tactic.decodes_first:
-        return in_decoded_chunks(program, matrices, groups, with_global_scales=False)
-    return [Chunk(matrices, groups)]
+        for chunk in in_decoded_chunks(program, matrices, groups, with_global_scales=False):
+            yield tactic.config, *chunk
+    elif short is None or not groups.offsets:
+        yield tactic.config, matrices, groups
+    else:  # The first waits for all its inputs before it lets the second start.
+        yield tactic.config, matrices, groups._replace(least_rows=short.shape.rows + 1, settled=NOTHING)
+        yield short, matrices, rows.counted_groups()._replace(most_rows=short.shape.rows, settled=ALL_INPUTS)
 
 
 def _settled(rows: SlotRows) -> SlotRows:
     """GEMM 1 lets later kernels start only once the routing is complete, so they need not wait to read it."""
-    return rows._replace(groups=rows.groups._replace(settled=1))
+    return rows._replace(groups=rows.groups._replace(settled=TABLES))
 
 
 def _token_rows(inputs: Inputs, format: Format, rows: SlotRows) -> TokenRows:

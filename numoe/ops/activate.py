@@ -161,8 +161,8 @@ def _activate_globally(target: Target, format: Format, activation: ResolvedActiv
         turns = quotient(columns + turn_columns - 1, turn_columns)
         first_column = int32(RUN * (thread_index() & warps * WARP - 1))
         for first_row in range(block_index() * rows_at_once, rows, block_count() * rows_at_once):
-            row = int32(first_row + quotient(thread_index(), warps * WARP))
-            end = columns if row < rows and has_expert(groups, row) else int32(0)
+            row = int32(rows - 1 - first_row - quotient(thread_index(), warps * WARP))  # The last are still in L2.
+            end = columns if row >= 0 and has_expert(groups, row) else int32(0)
             largest = float32(0)
             for turn in range(turns):
                 column = int32(first_column + turn * turn_columns)

@@ -7,7 +7,7 @@ import numpy as np
 from numoe.arrays.tensor import Encoded, Tensor
 from numoe.ops.program import pointer
 from ptx.device import Pointer, Stride
-from ptx.gemm.arguments import Groups, Indices, PerRow, Scales
+from ptx.gemm.arguments import NOTHING, Groups, Indices, PerRow, Scales
 
 # A tensor's type is an argument, so that another dtype needs no compiling.
 FLOAT32_KIND, BFLOAT16_KIND, FLOAT16_KIND, E4M3_KIND, OTHER_CODES_KIND = range(5)
@@ -33,6 +33,14 @@ class DenseRows(NamedTuple):
     stride: Stride
     kind: int
     scales: Scales
+
+
+class Matrices(NamedTuple):
+    """One matrix or several, whose rows are counted through."""
+
+    first: DenseRows
+    stride: Stride
+    rows: int  # Of each.
 
 
 def check_rows(name: str, tensor: Tensor) -> None:
@@ -81,6 +89,10 @@ def per_row(tensor: Tensor | None) -> PerRow:
     return PerRow(pointer(tensor), expert_stride, row_stride)
 
 
+def matrices_of(x: Tensor) -> Matrices:
+    return Matrices(dense_rows(x), settled_strides(x)[0], max(x.shape[-2], 1))
+
+
 def dense_rows(rows: Tensor | Encoded | None) -> DenseRows:
     if rows is None:
         return DenseRows(0, 0, 0, scales_of(None))
@@ -103,13 +115,13 @@ def indices_of(tensor: Tensor, limit: int) -> Indices:
 
 
 def sorted_groups(offsets: Tensor, rows: int) -> Groups:
-    return Groups(offsets.shape[0] - 1, rows, pointer(offsets), offsets.strides[0], NO_INDICES, settled=0)
+    return Groups(offsets.shape[0] - 1, rows, pointer(offsets), offsets.strides[0], NO_INDICES, settled=NOTHING)
 
 
 def slot_groups(ids: Tensor, experts: int) -> Groups:
     slots = ids.shape[0] * ids.shape[1]
-    return Groups(slots, slots, 0, 0, indices_of(ids, experts), settled=0)
+    return Groups(slots, slots, 0, 0, indices_of(ids, experts), settled=NOTHING)
 
 
 def whole_groups(groups: int, rows: int) -> Groups:
-    return Groups(groups, rows, 0, 0, NO_INDICES, settled=0)
+    return Groups(groups, rows, 0, 0, NO_INDICES, settled=NOTHING)

@@ -14,7 +14,7 @@ from numoe.ops.grids import THREADS, count_pieces, place_of_run
 from numoe.ops.program import Program, moved, pointer
 from numoe.ops.values import read_run
 from ptx.device import Pointer, Stride
-from ptx.gemm.arguments import Groups, PerRow, Scales
+from ptx.gemm.arguments import NOTHING, Groups, PerRow, Scales
 from ptx.gemm.decoders.fields import TO_FLOAT
 from ptx.gemm.decoders.packing import LANE_PAIRS, QUAD, SLAB, STRIP_ROWS, Packing
 from ptx.gemm.decoders.reading import place_of_row, row_decoder
@@ -100,7 +100,7 @@ def in_decoded_chunks(
     scratch = [program.empty((size, rows, columns), BFLOAT16) for _ in matrices]
     for first in range(0, count, size):
         length = min(size, count - first)
-        own = groups._replace(settled=0)
+        own = groups._replace(settled=NOTHING)
         if length < count:
             own = own._replace(total=length, offsets=moved(groups.offsets, first * groups.offset_stride), counter=0)
         decoded = []

@@ -46,15 +46,12 @@ _OPERATIONS: dict[str, Operation] = {
 def activation_function(activation: ResolvedActivation, bf16_sigmoid: Operation | None = None) -> Operation:
     """`function(gate, up)` of two float32 values. The activation's repr identifies the code, for the compile cache.
 
-    `bf16_sigmoid` is a faster way to the sigmoid of a bf16 number that is no NaN, for a formula that takes no other.
+    `bf16_sigmoid` is a faster way to the sigmoid of a bf16 number that is no NaN. It suits a formula that takes no
+    other, and that a NaN also reaches by another way.
     """
     if not isinstance(activation, Formula):
         assert activation == "silu"
         return elementary.swiglu_by(bf16_sigmoid)
-
-    @device_function
-    def looked_up(x: float) -> float:
-        return select(x == x, bf16_sigmoid(x), x)  # type: ignore[misc]
 
     def emit(context: Any, builder: Any, values: Sequence[Any]) -> Any:
         def emitter(operation: Operation) -> Any:
@@ -66,7 +63,7 @@ def activation_function(activation: ResolvedActivation, bf16_sigmoid: Operation 
 
         operations = {name: emitter(operation) for name, operation in _OPERATIONS.items()}
         if bf16_sigmoid:
-            operations["sigmoid"] = emitter(looked_up)
+            operations["sigmoid"] = emitter(bf16_sigmoid)
         return activation.lowered.evaluate(operations | {"constant": constant}, *values)
 
     return Operation("activation", lambda gate, up: (f32, emit))

@@ -12,12 +12,13 @@ from numoe.arrays.tensor import FLOAT32, Encoded, Tensor
 from numoe.ops.arguments import (
     E4M3_KIND,
     DenseRows,
+    Matrices,
     StridedMatrix,
     check_rows,
     dense_rows,
+    matrices_of,
     per_row,
     scales_of,
-    settled_strides,
     strided_matrix,
 )
 from numoe.ops.block_scales import has_byte_scales
@@ -26,8 +27,8 @@ from numoe.ops.fragments import FloatRun, run_of
 from numoe.ops.grids import SPAN, THREADS, count_blocks_by_value, count_pieces, place_of_run, place_of_value
 from numoe.ops.program import Program, pointer
 from numoe.ops.row_writers import REDUCTION_BYTES, fp8_scale_address, globally_scaled_writer, run_writer
-from numoe.ops.values import SMALLEST_FP8_SCALE, read_run, read_value, write_value
-from ptx.device import Pointer, Stride
+from numoe.ops.values import SMALLEST_FP8_SCALE, read_run, read_value, rows_from, write_value
+from ptx.device import Pointer
 from ptx.gemm.arguments import PerRow, Scales
 from ptx.instructions.memory import (
     load_4_words_if,
@@ -63,10 +64,10 @@ class ByteScales(NamedTuple):
 def gather(program: Program, x: Tensor | Encoded, sources: Tensor | None, out: Encoded) -> None:
     """Quantises to the format of `out`, unless x is in that already; such an x needs sources.
 
-    x is [rows, columns], or [E, rows, columns] if a matrix has one global scale.
+    x is [rows, columns], or [E, rows, columns] for a dense `out` that is not float32.
     """
     data = x.data if isinstance(x, Encoded) else x
-    *_, rows, columns = out.shape
+    rows, columns = math.prod(out.shape[:-1]), out.shape[-1]
     arch = program.device.arch
     if out.data.dtype == FLOAT32:
         arguments = strided_matrix(data), pointer(sources), columns, strided_matrix(out.data)
@@ -78,13 +79,13 @@ def gather(program: Program, x: Tensor | Encoded, sources: Tensor | None, out: E
     elif out.global_scale is None:
         kernel = _quantize_runs(arch, out.format)
         program.launch(
-            kernel, count_pieces(rows, columns), dense_rows(x), pointer(sources), dense_rows(out), rows, columns
+            kernel, count_pieces(rows, columns), matrices_of(x), pointer(sources), dense_rows(out), rows, columns
         )
     else:
         kernel = _quantize_globally(arch, replace(out.format, global_scale="row"))
         blocks = math.prod(out.global_scale.shape)
-        rows_of_a_block = 1 if out.format.global_scale == "row" else rows
-        places = dense_rows(x), settled_strides(x)[0], pointer(sources), dense_rows(out), pointer(out.global_scale)
+        rows_of_a_block = 1 if out.format.global_scale == "row" else out.shape[-2]
+        places = matrices_of(x), pointer(sources), dense_rows(out), pointer(out.global_scale)
         program.launch(kernel, blocks, *places, rows_of_a_block, columns, shared_bytes=REDUCTION_BYTES)
 
 
@@ -117,13 +118,13 @@ def _scales_of_zeros(format: Format) -> tuple[int, int]:
 def _quantize_runs(target: Target, format: Format) -> KernelDefinition:
     write = run_writer(format, target.name)
 
-    def quantize_rows(x: DenseRows, sources: Pointer, out: DenseRows, rows: int, columns: int) -> None:
+    def quantize_rows(x: Matrices, sources: Pointer, out: DenseRows, rows: int, columns: int) -> None:
         let_next_kernel_start()
         row, column = place_of_run(int64(block_index()), columns)
         live = (row < rows) & (column < columns)
         wait_for_previous_kernel()
         token = load_int_if(row, sources + 4 * row, live & (sources != 0))
-        run = read_run(x, token, column) if live & (token >= 0) else run_of(float32(0))
+        run = read_run(rows_from(x, token), 0, column) if live & (token >= 0) else run_of(float32(0))
         write(run, out, row, column, live)
 
     return KernelDefinition(quantize_rows, THREADS)
@@ -140,14 +141,13 @@ def _quantize_globally(target: Target, format: Format) -> KernelDefinition:
     write = globally_scaled_writer(format, target.name, _read_if_present)
 
     def quantize_rows(
-        x: DenseRows, step: Stride, sources: Pointer, out: DenseRows, global_scales: Pointer, rows: int, columns: int
+        x: Matrices, sources: Pointer, out: DenseRows, global_scales: Pointer, rows: int, columns: int
     ) -> None:
-        """Block b takes the `rows` rows that start `sources[b]` steps into x."""
+        """Block b takes the `rows` rows from row `sources[b] * rows` on."""
         let_next_kernel_start()
         wait_for_previous_kernel()
         index = load_int_if(block_index(), sources + 4 * block_index(), sources != 0)
-        first = DenseRows(x.address + index * step, x.stride, x.kind, x.scales)
-        write((first, index >= 0), out, global_scales, rows, columns)
+        write((rows_from(x, int32(index * rows)), index >= 0), out, global_scales, rows, columns)
 
     return KernelDefinition(quantize_rows, THREADS)
 

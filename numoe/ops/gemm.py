@@ -166,10 +166,10 @@ def gemm_swiglu(
 
 def _in_two_panels(config: GemmConfig) -> GemmConfig:
     """So that a tile has both gate and up. Wide tiles always do."""
-    return replace(config, panels=2) if config.spec.decoded else config
+    return replace(config, panels=2) if config.decodes_in_registers else config
 
 
-def logit_segments(program: Program, x: Tensor, weight: Tensor) -> Tensor:
+def logit_segments(program: Program, x: Tensor, weight: Tensor, settled: int) -> Tensor:
     """[segments, T, E]. Cutting K lets a few tokens use many multiprocessors."""
     tokens, depth = x.shape
     arch = program.device.arch
@@ -180,7 +180,7 @@ def logit_segments(program: Program, x: Tensor, weight: Tensor) -> Tensor:
     rows = TokenRows(Encoded(x, None, kernels.weights))
     matrices = [Projection(Encoded(one_expert, None, kernels.weights))]
     config = router_config(target_named(arch), spec, tokens)
-    gemm(program, config, rows, matrices, whole_groups(segments.shape[0], tokens), segments)
+    gemm(program, config, rows, matrices, whole_groups(segments.shape[0], tokens)._replace(settled=settled), segments)
     return segments
 
 

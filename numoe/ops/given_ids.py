@@ -1,11 +1,22 @@
 """Routing where the ids are given: their weights, and the logits' gradient. A warp takes a token, and a lane a slot."""
 
-from emulate.routing import RENORMALIZE_EPSILON, Routing
+from emulate.routing import Routing
 from numoe.arrays.tensor import Tensor
 from numoe.ops.arguments import StridedMatrix, indices_of, strided_matrix
 from numoe.ops.compiled import compiled_as_is
 from numoe.ops.program import Program, pointer
-from numoe.ops.route import THREADS, RouteChoice, SegmentedLogits, choice_of, launch_by_token, place_of_token, score
+from numoe.ops.route import (
+    EPSILON,
+    THREADS,
+    RouteChoice,
+    SegmentedLogits,
+    choice_of,
+    in_slot_order,
+    launch_by_token,
+    place_of_token,
+    score,
+    write_weight,
+)
 from numoe.ops.values import read_value
 from ptx.device import Pointer
 from ptx.gemm.arguments import Indices
@@ -15,12 +26,10 @@ from ptx.instructions.memory import load_shared_float, store_float_if
 from ptx.instructions.threads import WARP, float_from_lane, from_lane, lane_index, sync_warp, wait_for_previous_kernel
 from ptx.language import device_function, float32, int32, select
 
-_EPSILON = float(RENORMALIZE_EPSILON)
-
 
 def weigh(program: Program, logits: Tensor, routing: Routing, ids: Tensor, weights: Tensor) -> None:
     experts = logits.shape[1]
-    arguments = indices_of(ids, experts), choice_of(routing, experts, None, weights)
+    arguments = indices_of(ids, experts), choice_of(routing, experts, None, weights)._replace(top_k=ids.shape[1])
     launch_by_token(program, _weigh(program.device.arch), logits, None, *arguments)
 
 
@@ -34,21 +43,15 @@ def route_backward(
 
 
 @device_function
-def _read_slot(logits: SegmentedLogits, ids: Indices, choice: RouteChoice, token: int, keys: int) -> tuple[int, float]:
-    """The lane's expert and its score: -1 and 0 for none. All the scores are left after the keys."""
+def _read_slot(
+    logits: SegmentedLogits, ids: Indices, choice: RouteChoice, token: int, keys: int
+) -> tuple[int, float, float]:
+    """The lane's expert and its score, which are -1 and 0 for none, and the divisor of what lies after the keys."""
     scores = int32(keys + 4 * choice.experts)
-    score(logits, token, choice, keys, scores)
+    divisor = score(logits, token, choice, keys, scores)
     sync_warp()
     expert = read_index(ids, token, lane_index()) if lane_index() < ids.width else int32(-1)
-    return expert, load_shared_float(scores + 4 * expert) if expert >= 0 else float32(0)
-
-
-@device_function
-def _in_slot_order(term: float, slots: int) -> float:
-    total = float32(0)
-    for slot in range(slots):
-        total = add(total, float_from_lane(term, slot))
-    return total
+    return expert, divide(load_shared_float(scores + 4 * expert), divisor) if expert >= 0 else float32(0), divisor
 
 
 @compiled_as_is(THREADS, "weigh")
@@ -56,11 +59,7 @@ def _weigh(logits: SegmentedLogits, ids: Indices, choice: RouteChoice, tokens: i
     token, keys = place_of_token(choice)
     wait_for_previous_kernel()
     if token < tokens:
-        weight = _read_slot(logits, ids, choice, token, keys)[1]
-        if choice.renormalize:
-            weight = divide(weight, add(_in_slot_order(weight, ids.width), _EPSILON))
-        address = choice.weights + 4 * (token * ids.width + lane_index())
-        store_float_if(address, multiply(weight, choice.scale), lane_index() < ids.width)
+        write_weight(_read_slot(logits, ids, choice, token, keys)[1], token, choice)
 
 
 @compiled_as_is(THREADS, "route_backward")
@@ -71,13 +70,13 @@ def _route_backward(
     wait_for_previous_kernel()
     if token >= tokens:
         return
-    expert, chosen = _read_slot(logits, ids, choice, token, keys)
+    expert, chosen, divisor = _read_slot(logits, ids, choice, token, keys)
     by_chosen = multiply(read_value(by_weight, token, lane_index()) if expert >= 0 else float32(0), choice.scale)
     if choice.renormalize:
-        total = add(_in_slot_order(chosen, ids.width), _EPSILON)
-        mean = divide(_in_slot_order(multiply(by_chosen, chosen), ids.width), total)
+        total = add(in_slot_order(chosen, ids.width), EPSILON)
+        mean = divide(in_slot_order(multiply(by_chosen, chosen), ids.width), total)
         by_chosen = select(expert >= 0, divide(subtract(by_chosen, mean), total), 0.0)
-    common = _in_slot_order(multiply(by_chosen, chosen), ids.width)
+    common = in_slot_order(multiply(by_chosen, chosen), ids.width)
 
     for first in range(0, choice.experts, WARP):
         column = int32(first + lane_index())
@@ -86,7 +85,7 @@ def _route_backward(
             term = float_from_lane(by_chosen, slot)
             by_score = select(from_lane(expert, slot) == column, add(by_score, term), by_score)
         if column < choice.experts:
-            value = load_shared_float(keys + 4 * (choice.experts + column))
+            value = divide(load_shared_float(keys + 4 * (choice.experts + column)), divisor)
             by_softmax = multiply(subtract(by_score, common), value)
             by_sigmoid = multiply(by_score, multiply(value, subtract(1.0, value)))
             address = out + 4 * (token * choice.experts + column)

@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-from emulate.formats import Format
 from emulate.integers import ceil_div
 from numoe.arrays.tensor import FLOAT32, Encoded, Tensor, narrow
 from numoe.ops.arguments import DenseRows, check_rows, dense_rows, settled_strides
@@ -27,7 +26,6 @@ QUANTIZED_PRESETS = (  # In either role, as is float32.
 )
 _ROW_OFFSETS = tuple(range(0, SPAN, SPANS))
 _COLUMN_MULTIPLE = 32
-_LONGEST_ROW_BYTES = 1 << 30  # Kernels count them in 32 bits.
 
 
 def quantize(program: Program, x: Tensor, out: Encoded) -> None:
@@ -43,26 +41,11 @@ def quantize(program: Program, x: Tensor, out: Encoded) -> None:
         program.launch(_quantize_weights(program.device.arch), blocks, *arguments, shared_bytes=REDUCTION_BYTES)
     elif out.format.element_type.is_integer:
         quantize_integers(program, x, out)
-    elif out.format.global_scale == "matrix" or not matrices:
+    elif out.data.dtype != FLOAT32 or not matrices:
         gather(program, x, None, out)
-    elif _can_be_long_rows(x, out.format):
-        gather(program, _as_long_rows(x), None, out.map(_as_long_rows))
     else:
         for index in range(x.shape[0]):
             gather(program, _matrix(x, index), None, out.map(partial(_matrix, index=index)))
-
-
-def _can_be_long_rows(x: Tensor, format: Format) -> bool:
-    """With each matrix as one row, all take one launch. Training quantises at every step, and launches add up."""
-    _, rows, columns = x.shape
-    in_whole_blocks = format.global_scale is None and columns % (format.block or (1, 1))[1] == 0
-    fits = max(x.strides[0], rows * columns * FLOAT32.itemsize) <= _LONGEST_ROW_BYTES
-    return in_whole_blocks and fits and x.strides[1] == columns * x.strides[2]
-
-
-def _as_long_rows(tensor: Tensor) -> Tensor:
-    count, rows, columns = tensor.shape
-    return tensor._replace(shape=(count, rows * columns), strides=tensor.strides[::2])
 
 
 def _matrix(tensor: Tensor, index: int) -> Tensor:

@@ -5,14 +5,14 @@ import math
 from emulate.formats import Format
 from emulate.formats.scales import smallest_scale
 from numoe.arrays.tensor import Encoded, Tensor
-from numoe.ops.arguments import DenseRows, dense_rows, settled_strides
+from numoe.ops.arguments import Matrices, matrices_of
 from numoe.ops.compiled import KernelDefinition, compiled
 from numoe.ops.elementary import maximum_across
 from numoe.ops.fragments import RUN, FloatRun, run_of
 from numoe.ops.grids import THREADS, count_pieces, place_of_run
 from numoe.ops.program import Program, pointer
-from numoe.ops.values import read_run
-from ptx.device import Pointer, Stride
+from numoe.ops.values import read_run, rows_from
+from ptx.device import Pointer
 from ptx.instructions.arithmetic import (
     add,
     divide,
@@ -36,11 +36,11 @@ _SHIFTS = tuple(range(0, 4 * RUN, 4))
 
 def quantize_integers(program: Program, x: Tensor, out: Encoded) -> None:
     """x is [rows, columns] or [E, rows, columns], and `out` is dense."""
-    *matrices, rows, columns = x.shape
-    total = math.prod(matrices) * rows
-    source = dense_rows(x), settled_strides(x)[0], rows, total, columns
+    rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
     targets = pointer(out.data), pointer(out.scales), pointer(out.zero_points)
-    program.launch(_kernel(program.device.arch, out.format), count_pieces(total, columns), *source, *targets)
+    program.launch(
+        _kernel(program.device.arch, out.format), count_pieces(rows, columns), matrices_of(x), rows, columns, *targets
+    )
 
 
 @compiled
@@ -63,14 +63,12 @@ def _kernel(target: Target, format: Format) -> KernelDefinition:
         return int32(word | (smaller(larger(nearest_integer(value) + zero_point, lowest), highest) & 0xF) << shift)
 
     def quantize_integers(
-        x: DenseRows, step: Stride, rows: int, total: int, columns: int, codes: Pointer, scales: Pointer, zeros: Pointer
+        x: Matrices, rows: int, columns: int, codes: Pointer, scales: Pointer, zeros: Pointer
     ) -> None:
         row, column = place_of_run(int64(block_index()), columns)
-        live = (row < total) & (column < columns)
-        matrix = quotient(row, rows)
-        source = DenseRows(x.address + matrix * step, x.stride, x.kind, x.scales)
+        live = (row < rows) & (column < columns)
         wait_for_previous_kernel()
-        run = read_run(source, row - matrix * rows, column) if live else run_of(float32(0))
+        run = read_run(rows_from(x, row), 0, column) if live else run_of(float32(0))
 
         above = reach_above_zero(run)
         below = reach_above_zero(each(negative, run))

@@ -31,6 +31,7 @@ from ptx.instructions.memory import (
     store_float_if,
     store_int_if,
     store_shared_float,
+    store_shared_float_if,
 )
 from ptx.instructions.threads import (
     WARP,
@@ -55,7 +56,8 @@ _BATCH_OFFSETS = tuple(range(0, _BATCH_STEP, WARP))
 _LOWEST = -math.inf
 _OUT = math.nan  # Keys are never NaN, so NaN marks an expert that cannot be chosen.
 _NOBODY = 2**31 - 1
-_EPSILON = float(RENORMALIZE_EPSILON)
+_RANK_OF_OUT = -(2**31)
+EPSILON = float(RENORMALIZE_EPSILON)
 
 
 class RouteChoice(NamedTuple):
@@ -149,18 +151,22 @@ def _logits_of(logits: SegmentedLogits, token: int, experts: Words) -> Floats:
 
 @device_function
 def _store_entry(value: float, offset: int, first: int, experts: int, table: int) -> None:
-    if first + offset < experts:
-        store_shared_float(table + 4 * (first + offset), value)
+    store_shared_float_if(table + 4 * first + 4 * offset, value, offset < int32(experts - first))
 
 
 @device_function
 def _load_entry(offset: int, first: int, experts: int, table: int) -> float:
-    return load_shared_float_if(_OUT, table + 4 * (first + offset), first + offset < experts)
+    return load_shared_float_if(_OUT, table + 4 * first + 4 * offset, offset < int32(experts - first))
 
 
 @device_function
-def score(logits: SegmentedLogits, token: int, choice: RouteChoice, keys: int, scores: int) -> None:
-    """Leaves the logits in `keys`, and the scores in `scores`."""
+def _add_entry(total: float, value: float, offset: int, experts_left: int) -> float:
+    return select(offset < experts_left, add(total, value), total)
+
+
+@device_function
+def score(logits: SegmentedLogits, token: int, choice: RouteChoice, keys: int, scores: int) -> float:
+    """Leaves the logits in `keys`, and in `scores` what gives the scores when divided by the result."""
     largest = float32(_LOWEST)
     total = float32(0)
     for first in range(lane_index(), choice.experts, _BATCH_STEP):
@@ -168,15 +174,30 @@ def score(logits: SegmentedLogits, token: int, choice: RouteChoice, keys: int, s
         each(_store_entry, batch, _BATCH_OFFSETS, first, choice.experts, keys)
         largest = fold(maximum, largest, batch)
     largest = fold(maximum_across, largest, BUTTERFLY)
-    for expert in range(lane_index(), choice.experts, WARP):
-        logit = load_shared_float(keys + 4 * expert)
-        value = sigmoid(logit) if choice.sigmoid else exp(subtract(logit, largest))
-        store_shared_float(scores + 4 * expert, value)
-        total = add(total, value)
-    total = fold(add_across, total, BUTTERFLY)
-    if not choice.sigmoid:
-        for expert in range(lane_index(), choice.experts, WARP):
-            store_shared_float(scores + 4 * expert, divide(load_shared_float(scores + 4 * expert), total))
+    for first in range(lane_index(), choice.experts, _BATCH_STEP):
+        batch = each(_load_entry, _BATCH_OFFSETS, first, choice.experts, keys)
+        batch = each(sigmoid, batch) if choice.sigmoid else each(exp, each(subtract, batch, largest))
+        each(_store_entry, batch, _BATCH_OFFSETS, first, choice.experts, scores)
+        total = fold(_add_entry, total, batch, _BATCH_OFFSETS, int32(choice.experts - first))
+    return float32(1) if choice.sigmoid else fold(add_across, total, BUTTERFLY)
+
+
+@device_function
+def in_slot_order(term: float, slots: int) -> float:
+    """The sum of so many lanes' terms."""
+    total = float32(0)
+    for slot in range(slots):
+        total = add(total, float_from_lane(term, slot))
+    return total
+
+
+@device_function
+def write_weight(chosen: float, token: int, choice: RouteChoice) -> None:
+    """Each lane has the score of one of the token's slots."""
+    if choice.renormalize:
+        chosen = divide(chosen, add(in_slot_order(chosen, choice.top_k), EPSILON))
+    address = choice.weights + 4 * (token * choice.top_k + lane_index())
+    store_float_if(address, multiply(chosen, choice.scale), lane_index() < choice.top_k)
 
 
 @device_function
@@ -208,61 +229,68 @@ def _drop_groups(choice: RouteChoice, biased: bool, keys: int) -> None:
 
 
 @device_function
-def _better(so_far: tuple[float, int], key: float, offset: int, first: int) -> tuple[float, int]:
-    best, chosen = so_far
-    wins = (key > best) | ((key == best) & (chosen == _NOBODY))
-    return select(wins, key, best), select(wins, int32(first + offset), chosen)
+def _rank(key: float) -> int:
+    """An integer in the keys' order."""
+    bits = bits_of(add(key, 0.0))  # Adding 0 turns -0 into +0.
+    return select(key == key, int32(bits ^ (bits >> 31 & 0x7FFFFFFF)), int32(_RANK_OF_OUT))
 
 
 @device_function
-def _take_best(experts: int, keys: int) -> int:
-    best = float32(_LOWEST)
-    chosen = int32(_NOBODY)
-    for first in range(lane_index(), experts, _BATCH_STEP):
-        batch = each(_load_entry, _BATCH_OFFSETS, first, experts, keys)
-        best, chosen = fold(_better, (best, chosen), batch, _BATCH_OFFSETS, first)
-    bits = bits_of(add(best, 0.0))  # Adding 0 turns -0 into +0.
-    rank = int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
-    winner = warp_smallest(select(rank == warp_largest(rank), chosen, _NOBODY))
-    if winner == chosen:
-        store_shared_float(keys + 4 * winner, _OUT)
-    return winner
+def _better(so_far: tuple[int, int], key: float, offset: int, first: int) -> tuple[int, int]:
+    return select(_rank(key) > so_far[0], (_rank(key), int32(first + offset)), so_far)
+
+
+@device_function
+def _best_of_warp(rank: int, expert: int) -> tuple[int, int]:
+    best = warp_largest(rank)
+    return best, warp_smallest(select(rank == best, expert, _NOBODY))
+
+
+@device_function
+def _top_k(choice: RouteChoice, keys: int) -> int:
+    """Lane s gets slot s's expert. Each lane offers its best, and the whole warp finds the winning lane's next."""
+    lane = lane_index()
+    offer = int32(_RANK_OF_OUT), int32(_NOBODY)
+    for first in range(lane, choice.experts, _BATCH_STEP):
+        batch = each(_load_entry, _BATCH_OFFSETS, first, choice.experts, keys)
+        offer = fold(_better, offer, batch, _BATCH_OFFSETS, first)
+    sync_warp()
+    chosen = int32(0)
+    for slot in range(choice.top_k):
+        winner = _best_of_warp(offer[0], offer[1])[1]
+        chosen = select(lane == int32(slot), winner, chosen)
+        expert = int32(WARP * lane + (winner & WARP - 1))
+        key = load_shared_float_if(_OUT, keys + 4 * expert, (expert < choice.experts) & (expert != winner))
+        store_shared_float_if(keys + 4 * expert, _OUT, expert == winner)
+        offer = select(lane == winner & WARP - 1, _best_of_warp(_rank(key), expert), offer)
+    return chosen
+
+
+@device_function
+def route_token(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, token: int, keys: int) -> None:
+    lane = lane_index()
+    scores = int32(keys + 4 * choice.experts)
+    divisor = score(logits, token, choice, keys, scores)
+    for first in range(lane, choice.experts, _BATCH_STEP):
+        batch = each(_load_entry, _BATCH_OFFSETS, first, choice.experts, scores if bias.address != 0 else keys)
+        if bias.address != 0:
+            terms = read_values(bias, 0, _batch(first, choice.experts))
+            batch = each(add, batch if choice.sigmoid else each(divide, batch, divisor), terms)
+        each(_store_entry, each(maximum_number, batch, _LOWEST), _BATCH_OFFSETS, first, choice.experts, keys)
+    if choice.groups > 1:
+        _drop_groups(choice, bias.address != 0, keys)
+    chosen = _top_k(choice, keys)
+    store_int_if(choice.ids + 4 * (token * choice.top_k + lane), chosen, lane < choice.top_k)
+    write_weight(divide(load_shared_float(scores + 4 * chosen), divisor), token, choice)
 
 
 @compiled_as_is(THREADS, "route")
 def _route(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, tokens: int) -> None:
     let_next_kernel_start()
     token, keys = place_of_token(choice)
-    lane = lane_index()
-    if token >= tokens:
-        return
-    scores = int32(keys + 4 * choice.experts)
-    wait_for_previous_kernel()
-    score(logits, token, choice, keys, scores)
-    for first in range(lane, choice.experts, _BATCH_STEP):
-        batch = each(_load_entry, _BATCH_OFFSETS, first, choice.experts, scores if bias.address != 0 else keys)
-        if bias.address != 0:
-            batch = each(add, batch, read_values(bias, 0, _batch(first, choice.experts)))
-        each(_store_entry, each(maximum_number, batch, _LOWEST), _BATCH_OFFSETS, first, choice.experts, keys)
-    if choice.groups > 1:
-        _drop_groups(choice, bias.address != 0, keys)
-    sync_warp()
-
-    chosen = int32(0)
-    weight = float32(0)
-    total = float32(0)
-    for slot in range(choice.top_k):
-        winner = _take_best(choice.experts, keys)
-        value = load_shared_float(scores + 4 * winner)
-        total = add(total, value)
-        if lane == slot:
-            chosen = winner
-            weight = value
-    if choice.renormalize:
-        weight = divide(weight, add(total, _EPSILON))
-    place = 4 * (token * choice.top_k + lane)
-    store_int_if(choice.ids + place, chosen, lane < choice.top_k)
-    store_float_if(choice.weights + place, multiply(weight, choice.scale), lane < choice.top_k)
+    if token < tokens:
+        wait_for_previous_kernel()
+        route_token(logits, bias, choice, token, keys)
 
 
 @compiled_as_is(THREADS, "add_segments")

@@ -32,7 +32,7 @@ class HiddenAndKept(NamedTuple):
 
 def can_fuse(config: GemmConfig, format: Format) -> bool:
     """Whether a quad of threads holds both gate and up for all the values that share a scale."""
-    if config.spec.decoded:
+    if config.decodes_in_registers:
         return not format.has_scales
     return not config.shape.swap_ab and not format.global_scale and (format.block or (1, 1))[1] <= config.panel_columns
 
@@ -59,7 +59,7 @@ def _activating(config: GemmConfig, format: Format, function: Operation, has_reg
     def activate(gate: FloatRun, up: FloatRun) -> FloatRun:
         return each(function, rounded(gate), rounded(up))
 
-    if config.spec.decoded:
+    if config.decodes_in_registers:
         return _neighbours_to_16_bits(config, format, activate)
     if has_byte_scales(format):
         return _to_byte_scales(config, format, activate)

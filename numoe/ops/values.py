@@ -4,19 +4,21 @@ import ml_dtypes
 import numpy as np
 
 from emulate.formats.quantizers import SMALLEST_SCALE
-from numoe.ops.arguments import BFLOAT16_KIND, FLOAT32_KIND, DenseRows, StridedMatrix
+from numoe.ops.arguments import BFLOAT16_KIND, FLOAT32_KIND, DenseRows, Matrices, StridedMatrix
 from numoe.ops.fragments import FloatRun, quads_of_run
 from ptx.instructions.arithmetic import (
     PACK,
     UNPACK,
     absolute,
+    clamp,
     divide,
+    fma,
     join_halves,
     maximum,
-    minimum,
     multiply,
     pack_bf16,
     pack_fp16,
+    quotient,
     unpack_bf16,
     unpack_fp16,
 )
@@ -48,6 +50,7 @@ from ptx.language import (
 )
 
 _E4M3_LARGEST = float(ml_dtypes.finfo(ml_dtypes.float8_e4m3fn).max)
+_NEGLIGIBLE = 2.0**-149
 SMALLEST_FP8_SCALE = float(SMALLEST_SCALE)
 
 
@@ -82,6 +85,13 @@ def write_value(value: float, matrix: StridedMatrix, row: int, column: int) -> N
     half = select(matrix.kind == BFLOAT16_KIND, pack_bf16(value, value), pack_fp16(value, value))
     store_float_if(address, value, matrix.kind == FLOAT32_KIND)
     store_half_if(address, half, matrix.kind != FLOAT32_KIND)
+
+
+@device_function
+def rows_from(x: Matrices, row: int) -> DenseRows:
+    """The rest of that row's matrix."""
+    matrix = quotient(row, x.rows)
+    return DenseRows(x.first.address + matrix * x.stride + (row - matrix * x.rows) * x.first.stride, *x.first[1:])
 
 
 @device_function
@@ -152,7 +162,7 @@ def saturator(dtype: str) -> Operation:
 
     @device_function
     def saturate(value: float) -> float:
-        return select(absolute(value) == float32(np.inf), value, maximum(minimum(value, largest), -largest))
+        return fma(value, _NEGLIGIBLE, clamp(value, largest))  # The product brings back only infinities and NaNs.
 
     return saturate
 

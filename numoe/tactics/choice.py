@@ -16,7 +16,8 @@ def usable_tactics(problem: Problem) -> dict[str, Tactic]:
     def is_usable(tactic: Tactic) -> bool:
         if problem.needs_scratch:
             return tactic.decodes_first
-        return problem.wide or tactic.config.shape.swap_ab or tactic.decodes_first or tactic.config.loader != "tma"
+        config = tactic.config
+        return problem.wide or config.shape.swap_ab or problem.kernels.spec.decoded or config.loader != "tma"
 
     return {name: tactic for name, tactic in problem.kernels.tactics.items() if is_usable(tactic)}
 

@@ -29,9 +29,11 @@ class Hardware:
     fitted_formats: tuple[str, ...] = ()  # For any other, the costs are only estimates.
     sums_in: str = "registers"
     sum_bytes: int = 244 * 1024  # The register file, less the 24 registers that each of 128 loading threads keeps.
-    decode_rate: float = 56e3  # Weights that a multiprocessor decodes from MXFP4 to bf16.
-    lone_decoding: float = 3  # So many warps that decode keep a multiprocessor busy.
-    decoded_row: float = 0.2  # What each row of a decoding tile costs whether it is used or not, in used rows.
+    decode_rate: float = 71e3  # Weights that a multiprocessor decodes from MXFP4 to bf16.
+    lone_decoding: float = 1.9  # So many warps that decode keep a multiprocessor busy.
+    decoded_row: float = 0.056  # What each row of a decoding tile costs whether it is used or not, in used rows.
+    by_warp: float = 1.4  # How much longer a product takes by `mma.sync` than by `wgmma`.
+    idle_launch: float = 3  # What a GEMM that finds no tile adds.
     skips_empty_rows: bool = False  # Whether a warpgroup whose rows of a tile are all empty does no work.
 
 
@@ -63,7 +65,7 @@ _BEFORE_HOPPER = Hardware("A100", 108, replace(_H100, memory_rate=0.6 * _H100.me
 
 
 # The time that each family's decoder takes, beside MXFP4's, which stands for any that is not listed.
-DECODE_COSTS = {"int4": 0.85, "e2m1_to_e4m3": 0.8, "e4m3": 1.5, "integer": 1.8, "table": 1.6, "bf16": 0.3}
+DECODE_COSTS = {"int4": 0.88, "e2m1_to_e4m3": 0.98, "e4m3": 1.5, "integer": 1.8, "table": 1.6, "bf16": 0.3}
 
 
 def typical_hardware(arch: str) -> Hardware:

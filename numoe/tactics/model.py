@@ -90,6 +90,10 @@ def further_tiles(mean: float, tile_rows: int) -> float:
 
 
 def estimate(hardware: Hardware, problem: Problem, tactic: Tactic, load: Load) -> Estimate:
+    if tactic.for_short_groups:  # Under random routing, one of the two tiles has nearly all the groups.
+        alone = (Tactic(tactic.name, config) for config in (tactic.config, tactic.for_short_groups))
+        best = min(estimate(hardware, problem, each, load) for each in alone)
+        return best._replace(us=best.us + len(problem.gemms) * hardware.idle_launch)
     costs = hardware.costs
     shape = tactic.config.shape
     is_layer = len(problem.gemms) == 2
@@ -100,8 +104,7 @@ def estimate(hardware: Hardware, problem: Problem, tactic: Tactic, load: Load) -
     if is_layer:
         width, hidden, _ = problem.gemms[0]
         # The scatter's values, and those of the activation, if the tile leaves it to another kernel.
-        spec = tactic.config.spec
-        is_fused = not spec.promoted if spec.decoded else not shape.swap_ab
+        is_fused = not tactic.config.spec.promoted if tactic.config.decodes_in_registers else not shape.swap_ab
         moved = (load.rows + problem.slots / problem.top_k) * hidden + (not is_fused) * load.rows * 3 * width
         us += tactic.sorts * costs.sort + _RESULT_BYTES * moved / costs.memory_rate
     wasted = 1 - load.rows / (load.row_tiles(shape.rows) * shape.rows)
@@ -133,6 +136,8 @@ def _gemm(
     # One tile's use of what the blocks of a multiprocessor share, and what it must do one after another.
     loading = (weight_bytes + filled * token_bytes) / costs.load_rate
     multiplying = multiplied * shape.columns * token_bytes / hardware.product_rate
+    if shape.by_warp and tactic.config.mainloop == "wgmma":
+        multiplying *= hardware.by_warp
     arithmetic = multiplying + decoding
     storing = multiplied * shape.columns * costs.store
     in_sequence = costs.tile + multiplying + storing + decoding * hardware.lone_decoding / tactic.config.warps.consumers

@@ -25,6 +25,7 @@ class Tactic(NamedTuple):
     sorts: bool = True  # If not, each slot is a group of one row.
     decodes_first: bool = False  # Whether the weights are decoded into scratch, for a configuration that takes bf16.
     computes_tokens: bool = False  # Whether its GEMMs quantise and activate their own rows, where each tile has one.
+    for_short_groups: GemmConfig | None = None  # A second launch takes the groups that fit in one tile of this.
     by_default: bool = True  # If not, it runs only where it is forced or tuned.
 
 
@@ -47,12 +48,16 @@ def _wgmma_tiles(spec: GemmSpec) -> dict[str, TileShape]:
         "narrow8": _swapped(8, 64, 4 * k_block, blocks_per_sm=2, stages=3),
         "narrow16": _swapped(16, 64, 4 * k_block, stages=5),
         "narrow32": _swapped(32, 64, 2 * k_block, blocks_per_sm=2, stages=4),
-        "wide": replace(_wide(128, 256, k_block, stages=4), epilogue_bytes=_EPILOGUE_BYTES),
+        "wide": _hopper_wide(k_block),
     }
 
 
+def _hopper_wide(k_block: int) -> TileShape:
+    return replace(_wide(128, 256, k_block, stages=4), epilogue_bytes=_EPILOGUE_BYTES)
+
+
 def _decoding_tiles(spec: GemmSpec) -> dict[str, TileShape]:
-    """Only the M side comes from registers, so all have swap-AB. With few tokens, many warps hide each other's waits.
+    """Only the M side comes from registers, so most have swap-AB. With few tokens, many warps hide each other's waits.
 
     Wider codes get shallower stages, so that as many fit. FP8's partial sums leave no registers for two fragments.
     """
@@ -61,19 +66,18 @@ def _decoding_tiles(spec: GemmSpec) -> dict[str, TileShape]:
     deep = 2 * slab if spec.packing.row_bytes <= _SLAB_BYTES_OF_SMALL_CODES else slab
     by_warp = not spec.promoted  # FP8's sums differ between `mma.sync` and `wgmma`.
     narrowest = replace(_swapped(8, 64, deep, blocks_per_sm=3), by_warp=by_warp)
-    wide = (
-        _swapped(96, 192, slab)
-        if spec.promoted
-        else replace(_swapped(_most_tokens(spec.packing), 256, slab), fragments=2)
-    )
-    return {
-        "unsorted": narrowest,
-        "unsorted_deep": replace(_swapped(8, 64, 2 * deep, blocks_per_sm=2), by_warp=by_warp),
-        "narrow8": narrowest,
-        "narrow16": replace(_swapped(16, 128, deep, blocks_per_sm=2), by_warp=by_warp),
-        "narrow32": replace(_swapped(48, 256, slab), fragments=2, row_step=16),
-        "wide": replace(wide, row_step=16),
-    }
+    deepest = replace(_swapped(8, 64, 2 * deep, blocks_per_sm=2), by_warp=by_warp)
+    tiles = {"unsorted": narrowest, "unsorted_deep": deepest, "narrow8": narrowest, "narrow8_deep": deepest}
+    if by_warp:
+        narrow32 = replace(_swapped(32, 128, deep, blocks_per_sm=2), by_warp=True, row_step=8)
+        narrow48 = replace(_swapped(48, 256, slab), fragments=2, row_step=16)
+        wide = replace(narrow48, rows=_most_tokens(spec.packing))
+        return tiles | {"narrow16": narrow32, "narrow32": narrow32, "narrow48": narrow48, "wide": wide}
+    tiles["narrow16"] = _swapped(16, 128, deep, blocks_per_sm=2)
+    tiles["wide"] = replace(_swapped(96, 192, slab), row_step=16)
+    if spec.packing.family == "e2m1_to_e4m3":  # Only this decoder is quick enough for five warps to feed the tile.
+        tiles["wide128"] = _hopper_wide(slab)
+    return tiles
 
 
 def _most_tokens(packing: Packing) -> int:
@@ -151,6 +155,9 @@ def tactics_of(target: Target, spec: GemmSpec) -> dict[str, Tactic]:
         for name, shape in tiles.items()
     ]
     if spec.decoded and spec.tokens == "bf16":
+        if target.has_wgmma:
+            wide, narrow = (_configured(target, spec, tiles[name]) for name in ("wide", "narrow48"))
+            tactics.append(Tactic("mixed", wide, for_short_groups=narrow))
         plain = GemmSpec(tokens="bf16", weights="bf16", weight_global_scales=spec.weight_global_scales)
         # Only `wgmma` keeps the tensor cores busy while its warps decode.
         tactics.append(Tactic(SCRATCH, wide_config(target, plain), decodes_first=True, by_default=not target.has_wgmma))
@@ -169,7 +176,9 @@ def tactics_of(target: Target, spec: GemmSpec) -> dict[str, Tactic]:
 
 def router_config(target: Target, spec: GemmSpec, tokens: int) -> GemmConfig:
     offer = _OFFERS[target.mainloop]
-    shape = offer.router_tile(spec.k_block) if tokens > _FEW_ROUTER_TOKENS else offer.tiles(spec)["unsorted"]
+    tiles = offer.tiles(spec)
+    narrow = tiles.get("unsorted_deep", tiles["unsorted"])  # A deep ring asks for a whole segment at once.
+    shape = offer.router_tile(spec.k_block) if tokens > _FEW_ROUTER_TOKENS else narrow
     return _configured(target, spec, shape)
 
 
@@ -181,7 +190,7 @@ def wide_config(target: Target, spec: GemmSpec) -> GemmConfig:
 def _configured(
     target: Target, spec: GemmSpec, shape: TileShape, mainloop: str | None = None, loader: Loader | None = None
 ) -> GemmConfig:
-    if (mainloop or mainloop_for(target, spec)) == "wgmma" and not shape.swap_ab:
+    if (mainloop or mainloop_for(target, spec)) == "wgmma" and not shape.swap_ab and not spec.decoded:
         spec = replace(spec, cluster=2)  # Hopper's wide tiles go in pairs, which share their loads.
     config = configure(target, spec, replace(shape, stages=shape.stages or 1), mainloop=mainloop, loader=loader)
     return with_most_stages(config) if shape.stages == _AS_MANY_AS_FIT else config

@@ -6,6 +6,7 @@ from ptx.device import Pointer, Stride
 from ptx.tensor_map import TensorMap
 
 NO_COUNTER = Pointer(0)
+NOTHING, TABLES, ALL_INPUTS = range(3)  # For `Groups.settled`.
 
 
 class Indices(NamedTuple):
@@ -32,8 +33,10 @@ class Groups(NamedTuple):
     offsets: Pointer
     offset_stride: Stride
     ids: Indices
-    settled: int  # Whether the tables are complete before the previous kernel ends, so weights can be fetched early.
+    settled: int  # What is complete before the previous kernel ends, and so can be fetched early.
     counter: Pointer = NO_COUNTER  # A zero that is this launch's own, with which its blocks deal out the tiles.
+    least_rows: int = 0  # Groups between offsets are left out if they have fewer rows than this, or more than the next.
+    most_rows: int = 2**31 - 1
 
 
 class Scales(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from emulate.integers import ceil_div, round_up
-from ptx.gemm.decoders.packing import SLAB
+from ptx.gemm.decoders.packing import SLAB, STRIP_ROWS
 from ptx.gemm.spec import GemmSpec
 from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.static import Static
@@ -78,7 +78,7 @@ class WarpRoles(Static):
     @property
     def threads(self) -> int:
         """Registers change hands only between whole warpgroups."""
-        return _WARP * (self.weight_warp + (_WARPGROUP_WARPS if self.registers else 1 + self.helpers))
+        return _WARP * round_up(self.weight_warp + 1 + self.helpers, _WARPGROUP_WARPS if self.registers else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +139,21 @@ class GemmConfig(Static):
         return self.spec.cluster == 2
 
     @property
+    def decodes_in_registers(self) -> bool:
+        return self.spec.decoded and self.shape.swap_ab
+
+    @property
+    def decodes_in_place(self) -> bool:
+        """Whether the helpers decode each stage in shared memory."""
+        return self.spec.decoded and not self.shape.swap_ab
+
+    @property
+    def strip_bytes(self) -> int:
+        """The room of a strip of packed weights in a stage."""
+        assert self.spec.packing is not None
+        return self.k_blocks * STRIP_ROWS * (SWIZZLE_BYTES if self.decodes_in_place else self.spec.packing.row_bytes)
+
+    @property
     def stages_results(self) -> bool:
         """Whether plain results leave through shared memory."""
         return self.shape.epilogue_bytes > 0 and self.spec.result != "float32"
@@ -187,7 +202,7 @@ def token_warps(shape: TileShape) -> int:
 def shared_layout(spec: GemmSpec, shape: TileShape, **fields: int) -> SharedLayout:
     """`fields` are the mainloop's own."""
     weight_bytes = ceil_div(shape.columns * shape.depth * spec.weight_bits, 8)
-    if spec.packing is not None:
+    if spec.packing is not None and shape.swap_ab:
         weight_bytes = round_up(shape.columns * ceil_div(shape.depth, SLAB) * spec.packing.row_bytes, TILE_ALIGNMENT)
     token_bytes = ceil_div(shape.rows * shape.depth * spec.token_bits, 8)
     return SharedLayout(stages=shape.stages, weight_bytes=weight_bytes, token_bytes=token_bytes, **fields)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 from ptx.gemm.arguments import Outputs, Results, Weights
 from ptx.gemm.config import GemmConfig
 from ptx.gemm.fragments import QUAD_COLUMNS, RUN, Runs
-from ptx.gemm.scheduler import Tile
 from ptx.instructions.arithmetic import PACK
 from ptx.instructions.memory import guarded_storer, store_4_floats_if, store_4_words_if, store_float_if, store_half_if
 from ptx.instructions.threads import lane_index
@@ -41,11 +40,6 @@ class DecodedEpilogue(Protocol):
         """
 
 
-@device_function
-def _ignore_tile(warp: int, tile: Tile, weights: Weights, results: Outputs) -> None:
-    pass
-
-
 class HookedEpilogue(NamedTuple):
     """For Hopper's wide tile: an epilogue that also has work at other times."""
 
@@ -53,7 +47,6 @@ class HookedEpilogue(NamedTuple):
     # If so, `finish(sums, warp, tile, weights, results)` takes both panels' fragments as the tensor cores left them.
     takes_fragments: bool = False
     start: Callable[[], None] = nothing  # For all the block's threads, before a barrier.
-    start_tile: Callable[[int, Tile, Weights, Outputs], None] = _ignore_tile  # For a warp, before the mainloop.
     end: Callable[[], None] = nothing  # For a warp, after its last tile.
 
 
@@ -66,7 +59,7 @@ def run_offsets(config: GemmConfig) -> tuple[int, ...]:
 
 
 def plain_stores(config: GemmConfig) -> Epilogue:
-    if config.spec.decoded:
+    if config.decodes_in_registers:
         return _store_neighbours(config)
     return _store_each_sum(config) if config.shape.swap_ab else _store_runs(config)
 

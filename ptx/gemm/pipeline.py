@@ -94,8 +94,8 @@ class Stage(NamedTuple):
         rows, first_row, column_tile, group = load_shared_4_ints(self.metadata() + TILE)
         expert = load_shared_int(self.metadata() + EXPERT)
         # The shuffles keep the consumers' loops, and so their descriptors, in uniform registers.
-        rows = from_lane(rows, 0)
-        return Tile(rows, first_row, column_tile, expert, from_lane(group, 0), False, False, int32(0), int32(0))
+        rows, expert, group = each(from_lane, (rows, expert, group), 0)
+        return Tile(rows, first_row, column_tile, expert, group, False, False, int32(0), int32(0))
 
 
 def operand_ring(config: GemmConfig) -> Ring:
@@ -116,12 +116,12 @@ def first_stage_of(ring: Ring, config: GemmConfig) -> Callable[[], Stage]:
 
 
 @device_function
-def open_ring(stage: Stage, producers: int, readers: int) -> None:
+def open_ring(stage: Stage, producers: int, readers: int, relays: int) -> None:
     """Sets up the barriers for so many arrivals, a stage to a lane."""
     if lane_index() < stage.ring.stages:
         metadata = stage.metadata() + lane_index() * stage.ring.metadata_bytes
         mbarrier.initialize(metadata + LANDED_BARRIER, producers)
-        mbarrier.initialize(metadata + FULL_BARRIER, 1)
+        mbarrier.initialize(metadata + FULL_BARRIER, relays)
         mbarrier.initialize(metadata + EMPTY_BARRIER, readers)
 
 
@@ -136,19 +136,27 @@ def pass_over(stage: Stage, bytes_left: int) -> Stage:
     return stage
 
 
-@device_function
-def fence_each_stage(stage: Stage) -> None:
-    """Hands each stage to the consumers once it has landed, until one ends the work.
+def stage_relay(prepare: Callable[[Stage, int], int] | None = None) -> Callable[[Stage, int], None]:
+    """`relay(stage, turn)` hands each stage to the consumers once it has landed, until one ends the work.
 
-    The tensor cores may read what `cp.async` wrote only after a proxy fence. It is slow, so a spare thread takes it.
+    The tensor cores may read what threads wrote only after a proxy fence. It is slow, so spare threads take it.
+    They may first do `turn = prepare(stage, turn)`.
     """
-    rows = int32(1)
-    while rows > 0:
-        stage.barriers.wait(stage.landed(), stage.phase)
-        rows = load_shared_int(stage.metadata() + TILE)
-        tma.fence_async_proxy()
-        mbarrier.arrive(stage.metadata() + FULL_BARRIER)
-        stage = stage.next()
+    prepares, first_step = prepare is not None, prepare or nothing
+
+    @device_function
+    def relay(stage: Stage, turn: int) -> None:
+        rows = int32(1)
+        while rows > 0:
+            stage.barriers.wait(stage.landed(), stage.phase)
+            rows = load_shared_int(stage.metadata() + TILE)
+            if prepares and rows > 0:
+                turn = first_step(stage, turn)
+            tma.fence_async_proxy()
+            mbarrier.arrive(stage.metadata() + FULL_BARRIER)
+            stage = stage.next()
+
+    return relay
 
 
 def register_handoff(config: GemmConfig) -> tuple[Operation, Operation]:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ptx.gemm import pairs
-from ptx.gemm.arguments import Groups, Operands, Weights
+from ptx.gemm.arguments import ALL_INPUTS, Groups, Operands, Weights
 from ptx.gemm.config import TICKET, GemmConfig
 from ptx.gemm.loaders.choice import token_loader, weight_loader
 from ptx.gemm.loaders.hooks import LoadTokens
+from ptx.gemm.loaders.tokens import box_test
 from ptx.gemm.pipeline import Ring, Stage, first_stage_of, open_ring, operand_ring
 from ptx.gemm.ragged import ragged_axis
 from ptx.gemm.scheduler import ONE_BLOCK, TWO_BLOCKS, Schedule, start_schedule
@@ -16,6 +17,7 @@ from ptx.instructions.arithmetic import quotient
 from ptx.instructions.memory import load_shared_int, store_shared_int
 from ptx.instructions.threads import (
     WARP,
+    block_index,
     from_lane,
     lane_index,
     let_next_kernel_start,
@@ -39,9 +41,11 @@ def producers(config: GemmConfig, readers: int, prologue: LoadTokens | None = No
     warps = config.warps
     cluster = TWO_BLOCKS if config.paired else ONE_BLOCK
     first_stage = first_stage_of(operand_ring(config), config)
-    row_groups, with_k_range = ragged_axis(config.spec)
+    comes_by_tma = box_test(config)
+    row_groups, with_k_range, _ = ragged_axis(config.spec)
     operands_type, weight_arrivals, prefetch, load_weights, announce_end = weight_loader(config)
     load_tokens = prologue or token_loader(config)
+    relays = WARP * warps.helpers if config.decodes_in_place else 1
     open_for_all = pairs.opener(config)
     take_ticket = pairs.ticket_taker(config)
 
@@ -50,7 +54,7 @@ def producers(config: GemmConfig, readers: int, prologue: LoadTokens | None = No
         stage = first_stage()
         if warp == warps.weight_warp:
             prefetch(operands)
-            open_ring(stage, weight_arrivals + warps.token_threads, readers)
+            open_ring(stage, weight_arrivals + warps.token_threads, readers, relays)
         open_for_all(stage.ring, warp == warps.weight_warp)
         if not groups.settled:
             wait_for_previous_kernel()
@@ -79,6 +83,8 @@ def producers(config: GemmConfig, readers: int, prologue: LoadTokens | None = No
             schedule, tile = schedule.advance(row_groups(groups))
             if tile.rows <= 0:
                 break
+            if comes_by_tma(tile, operands, config.shape.rows) and groups.settled != ALL_INPUTS:
+                wait_for_previous_kernel()
             stage = load_weights(stage, with_k_range(tile, operands.tokens, groups), operands)
             if groups.counter != 0:
                 ticket = take_ticket(groups.counter, turn, stage.ring)
@@ -92,7 +98,9 @@ def producers(config: GemmConfig, readers: int, prologue: LoadTokens | None = No
         turn = int32(0)
         while True:
             schedule, tile = schedule.advance(row_groups(groups))
-            wait_for_previous_kernel()
+            if groups.settled != ALL_INPUTS or (tile.rows <= 0 and block_index() == 0):
+                # That one block waits is enough for this kernel's end to imply that of all before it.
+                wait_for_previous_kernel()
             if tile.rows <= 0:
                 break
             tile = with_k_range(tile, operands.tokens, groups)

@@ -14,6 +14,7 @@ from ptx.language import device_function, int32, int64, select
 class RaggedAxis(NamedTuple):
     row_groups: Callable[[Groups], Groups]  # What the scheduler cuts into tiles.
     with_k_range: Callable[[Tile, Tokens, Groups], Tile]
+    with_k_length: Callable[[Tile, Tokens, Groups], Tile]  # For an announced tile, whose start does not matter.
 
 
 def ragged_axis(spec: GemmSpec) -> RaggedAxis:
@@ -35,11 +36,19 @@ def ragged_axis(spec: GemmSpec) -> RaggedAxis:
         empty = end <= start
         start = select(empty, int32(-1), start)
         end = select(empty, int32(0), end)
-        return Tile(*tile[:-2], int32(start * element_bytes), int32(end * element_bytes))
+        start, end = int32(start * element_bytes), int32(end * element_bytes)
+        # No weights are an expert's on this axis, so that field can spare the consumers these loads.
+        return Tile(*tile[:3], int32(end - start), *tile[4:-2], start, end)
 
     if spec.ragged == "K":
-        return RaggedAxis(_without_offsets, between_offsets)
-    return RaggedAxis(_as_they_are, one_split if spec.split_k else _all_of_k)
+        return RaggedAxis(_without_offsets, between_offsets, _as_announced)
+    with_k_range = one_split if spec.split_k else _all_of_k
+    return RaggedAxis(_as_they_are, with_k_range, with_k_range)
+
+
+@device_function
+def _as_announced(tile: Tile, tokens: Tokens, groups: Groups) -> Tile:
+    return Tile(*tile[:-2], int32(0), tile.expert)
 
 
 @device_function

@@ -62,6 +62,7 @@ def _read_group(groups: Groups, group: int) -> tuple[int, int, int]:
             expert = group
             first_row = smaller(larger(start, 0), groups.rows)
             rows = int32(smaller(larger(end, first_row), groups.rows) - first_row)
+            rows = select((rows >= groups.least_rows) & (rows <= groups.most_rows), rows, 0)
         elif groups.ids.address != 0:
             token = quotient(group, groups.ids.width)
             expert = read_index(groups.ids, token, group - token * groups.ids.width)

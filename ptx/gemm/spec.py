@@ -61,7 +61,9 @@ class GemmSpec:
         )
         if arithmetic.decoded_to:
             packing = packing_for(weights, arithmetic.decoded_to)
-            return replace(spec, packing=packing, weight_global_scales=weights.global_scale is not None)
+            # Decoding to E4M3 takes a power of two out of each row's scales.
+            is_scaled = weights.global_scale is not None or arithmetic.decoded_to == "e4m3"
+            return replace(spec, packing=packing, weight_global_scales=is_scaled)
         block = weights.block[1] if weights.block else 0
         block = block if arithmetic.scaling is Scaling.PROMOTED else min(block, _MX_BLOCK)
         return replace(spec, packed=weights.codes_per_byte > 1, scale=weights.scale, block=block)

@@ -9,12 +9,12 @@ from ptx.gemm.fragments import RUN, WideFragment, by_eights, for_each_m_row, for
 from ptx.gemm.loaders.tokens import global_scale_of
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
-from ptx.gemm.tables import read_per_row
 from ptx.instructions.arithmetic import add, fma, multiply
-from ptx.instructions.memory import load_shared_2_floats, load_shared_float
-from ptx.instructions.threads import float_from_lane, lane_index, transposed_in_quad
+from ptx.instructions.memory import load_float_if, load_shared_2_floats, load_shared_float
+from ptx.instructions.threads import WARP, float_from_lane, lane_index, thread_index, transposed_in_quad
 from ptx.language import (
     Floats,
+    Whole,
     bits_of,
     device_function,
     each,
@@ -41,7 +41,7 @@ class ReadScales(Protocol):
 
 
 class GlobalScales(NamedTuple):
-    """A warp's lanes share out the scales of a pair of panels: lane 16p + 4r + q has panel p's for run r of place q."""
+    """A warp's lanes share out the terms of a pair of panels: lane 16p + 4r + q has panel p's for run r of place q."""
 
     tokens: tuple[float, float]
     weights: Floats
@@ -80,11 +80,14 @@ def _as_if_permuted(sums: WideFragment) -> WideFragment:
 
 def scale_reader(config: GemmConfig) -> ReadScales:
     for_each_token = for_each_m_row(config.panel_columns // 2)
+    weight_scales = config.spec.weight_block_scales
 
     @device_function
     def read(stage: Stage, row: int, pair: int) -> PanelPair:
         address = stage.metadata() + config.shared.token_scales + 4 * row
         token_scales = load_shared_float(address), load_shared_float(address + 4 * _LOWER_ROW)
+        if not weight_scales:
+            return WideFragment(for_each_token(token_scales)), WideFragment(for_each_token(token_scales))
         first, second = load_shared_2_floats(stage.metadata() + PANEL_SCALES + 8 * pair)
         return (
             WideFragment(for_each_token(each(multiply, token_scales, first))),
@@ -100,8 +103,8 @@ def scale_reader(config: GemmConfig) -> ReadScales:
 
 
 @device_function
-def _read_term(offset: int, column: int, table: PerRow, expert: int, columns: int, otherwise: float) -> float:
-    return read_per_row(column + offset, table, expert, columns, otherwise)
+def _read_term(offset: int, address: int, stride: int, exists: bool, otherwise: float) -> float:
+    return load_float_if(otherwise, address + offset * stride, exists)
 
 
 def finisher(config: GemmConfig, epilogue: Any, takes_fragments: bool = False) -> tuple[LoadGlobalScales, Finish]:
@@ -109,56 +112,65 @@ def finisher(config: GemmConfig, epilogue: Any, takes_fragments: bool = False) -
     scales_tokens = config.spec.token_global_scales
     is_scaled = scales_tokens or config.spec.weight_global_scales
     permuted = config.permuted
+    takes_terms = config.spec.weight_major == "K"  # The backward pass has no scales or biases.
     by_group = config.spec.ragged == "K"
     run_of = repeated(RUN)
+
+    @device_function
+    def share_out(
+        tables: tuple[PerRow, PerRow], lane: int, pair: int, tile: Tile, weights: Weights, otherwise: float
+    ) -> Floats:
+        panel = int32(2 * pair + (lane >> 4))
+        table = select(panel & weights.gated, tables[1], tables[0])
+        column = int32((panel >> weights.gated) * config.panel_columns + RUN * (lane & 15))
+        stride = int32(table.row_stride)
+        address = table.address + tile.expert * table.expert_stride + column * stride
+        exists = (table.address != 0) & (column < weights.columns)
+        return each(_read_term, _WITHIN_RUN, address, stride, exists, otherwise)
 
     @device_function
     def load_scales(row: int, pair: int, tile: Tile, operands: Operands) -> GlobalScales:
         if not is_scaled:
             return GlobalScales((float32(1), float32(1)), run_of(float32(1)))
         weights = operands.weights
-        panel = 2 * pair + (lane_index() >> 4)
-        table = select(panel & weights.gated, weights.second.global_scales, weights.first.global_scales)
-        column = int32((panel >> weights.gated) * config.panel_columns + RUN * (lane_index() & 15))
-        of_weights = each(_read_term, _WITHIN_RUN, column, table, tile.expert, weights.columns, 1.0)
+        tables = weights.first.global_scales, weights.second.global_scales
+        of_weights = share_out(tables, lane_index(), pair, tile, weights, 1.0)
         if not scales_tokens:
             return GlobalScales((float32(1), float32(1)), of_weights)
         return GlobalScales(each(global_scale_of, (row, int32(row + _LOWER_ROW)), tile, operands.tokens), of_weights)
 
     @device_function
-    def adjust_run(
-        sums: Floats,
-        offset: int,
-        column: int,
-        lane: int,
-        scales: GlobalScales,
-        table: PerRow,
-        expert: int,
-        columns: int,
-    ) -> Floats:
-        if column + offset >= columns:  # The branch also keeps the loads of all runs from needing registers at once.
-            return sums
-        of_run = run_of(float32(-0.0))
-        if not is_scaled or table.address != 0:
-            of_run = each(_read_term, _WITHIN_RUN, column + offset, table, expert, columns, -0.0)
-        biases = for_each_n_row(of_run)
-        if not is_scaled:
-            return each(add, sums, biases)
-        of_weights = for_each_n_row(each(float_from_lane, scales.weights, lane + offset // RUN))
-        return each(fma, sums, each(multiply, _for_each_token_of_run(scales.tokens), of_weights), biases)
+    def for_each_sum(terms: Floats, offset: int, panel: int) -> Floats:
+        return for_each_n_row(each(float_from_lane, terms, 16 * panel + offset // RUN + (lane_index() & 3)))
 
     @device_function
-    def adjust(
-        sums: WideFragment, panel: int, pair: int, scales: GlobalScales, tile: Tile, weights: Weights
+    def adjust_run(
+        sums: Floats, offset: int, panel: int, scales: GlobalScales, biases: Whole, is_biased: bool
+    ) -> Floats:
+        if not is_scaled:
+            return each(add, sums, for_each_sum(biases.items, offset, panel))
+        factors = for_each_sum(scales.weights, offset, panel)
+        if scales_tokens:
+            factors = each(multiply, _for_each_token_of_run(scales.tokens), factors)
+        if is_biased:
+            return each(fma, sums, factors, for_each_sum(biases.items, offset, panel))
+        return each(multiply, sums, factors)
+
+    @device_function
+    def adjust_panel(
+        sums: WideFragment, panel: int, scales: GlobalScales, biases: Whole, is_biased: bool
     ) -> WideFragment:
-        lane = int32(16 * panel + (lane_index() & 3))
-        panel += 2 * pair
-        biases = select(panel & weights.gated, weights.second.biases, weights.first.biases)
-        column = int32((panel >> weights.gated) * config.panel_columns + RUN * (lane_index() & 3))
-        runs = each(
-            adjust_run, _by_run(sums.values), offsets, column, lane, scales, biases, tile.expert, weights.columns
-        )
-        return WideFragment(flatten(runs))
+        return WideFragment(flatten(each(adjust_run, _by_run(sums.values), offsets, panel, scales, biases, is_biased)))
+
+    @device_function
+    def adjust(sums: PanelPair, scales: GlobalScales, pair: int, tile: Tile, weights: Weights) -> PanelPair:
+        if not takes_terms:
+            return sums
+        if weights.first.biases.address | weights.second.biases.address:
+            lane = thread_index() & WARP - 1  # Or the compiler keeps the scales' columns all through the mainloop.
+            biases = share_out((weights.first.biases, weights.second.biases), lane, pair, tile, weights, -0.0)
+            return each(adjust_panel, sums, (0, 1), scales, Whole(biases), True)
+        return each(adjust_panel, sums, (0, 1), scales, Whole(scales.weights), False) if is_scaled else sums
 
     @device_function
     def finish(
@@ -169,8 +181,7 @@ def finisher(config: GemmConfig, epilogue: Any, takes_fragments: bool = False) -
             sums = each(_as_if_permuted, sums)
         if by_group:
             results = Results(results.address + tile.group * results.part_stride, *results[1:])
-        elif is_scaled or weights.first.biases.address | weights.second.biases.address:
-            sums = each(adjust, sums, (0, 1), pair, scales, tile, weights)
+        sums = adjust(sums, scales, pair, tile, weights)
         rows = int32(tile.first_row + row), int32(tile.first_row + row + _LOWER_ROW)
         live = row < tile.rows, row + _LOWER_ROW < tile.rows
         each(epilogue, runs_by_token(sums[0].values), runs_by_token(sums[1].values), rows, live, pair, weights, results)
@@ -179,10 +190,7 @@ def finisher(config: GemmConfig, epilogue: Any, takes_fragments: bool = False) -
     def finish_fragments(
         sums: PanelPair, scales: GlobalScales, row: int, pair: int, tile: Tile, operands: Operands, results: Outputs
     ) -> None:
-        """Only the backward pass has weights that are not permuted, and it has no scales or biases."""
         weights = operands.weights
-        if permuted and (is_scaled or weights.first.biases.address | weights.second.biases.address):
-            sums = each(adjust, sums, (0, 1), pair, scales, tile, weights)
-        epilogue(sums, int32(row // FRAGMENT_ROWS), tile, weights, results)
+        epilogue(adjust(sums, scales, pair, tile, weights), int32(row // FRAGMENT_ROWS), tile, weights, results)
 
     return load_scales, finish_fragments if takes_fragments else finish

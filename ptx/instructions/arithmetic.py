@@ -16,6 +16,13 @@ minimum_number = instruction("min.f32 $0, $1, $2;", f32, f32, f32, pure=True)
 # These two keep the first's sign if the second is positive, and pass over a NaN too.
 larger_magnitude = instruction("max.xorsign.abs.f32 $0, $1, $2;", f32, f32, f32, pure=True)
 smaller_magnitude = instruction("min.xorsign.abs.f32 $0, $1, $2;", f32, f32, f32, pure=True)
+clamp = only_where(  # To plus or minus the second.
+    lambda target: target.capability >= (8, 6),
+    smaller_magnitude,
+    instruction(
+        "{\n.reg .f32 low;\nneg.f32 low, $2;\nmax.f32 low, $1, low;\nmin.f32 $0, low, $2;\n}", f32, f32, f32, pure=True
+    ),
+)
 nearest_integer = instruction("cvt.rni.s32.f32 $0, $1;", b32, f32, pure=True)  # NaN gives 0.
 
 # Python's integer operators would widen to 64 bits and round toward minus infinity, at a cost.

@@ -50,7 +50,6 @@ load_float_if = guarded_loader("global", f32)
 # A miss brings the neighbouring 256 bytes into L2.
 load_byte_if = instruction("@$2 ld.global.L2::256B.u8 $0, [$1];", b32, b64, pred, in_place=True)
 load_4_words_if = guarded_loader("global", b32, 4)
-prefetch_line_if = instruction("@$1 prefetch.global.L2 [$0];", None, b64, pred)
 # For a table in shared memory that nothing writes any more, so that equal look-ups can be merged.
 look_up_float = instruction("ld.shared.f32 $0, [$1];", f32, b32, pure=True)
 
@@ -73,6 +72,7 @@ store_shared_int = storer("shared", b32)
 store_shared_2_ints = storer("shared", b32, 2)
 store_shared_4_ints = storer("shared", b32, 4)
 store_shared_float = storer("shared", f32)
+store_shared_float_if = guarded_storer("shared", f32)
 # Lanes 8i to 8i + 7 each name the 16 bytes for one row of the warp's register i.
 store_matrices = instruction("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], $1;", None, b32, registers(b32, 4))
 take_ticket_if = instruction("@$2 atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", b32, b64, pred, in_place=True)
@@ -84,5 +84,12 @@ copy_4_bytes = instruction("cp.async.ca.shared.global [$0], [$1], 4, $2;", None,
 copy_part_of_4_bytes = instruction("cp.async.ca.shared.global [$0], [$1], 4, $2;", None, b32, b64, b32)  # Then zeros.
 finish_copies = instruction("cp.async.wait_all;")
 
-# `base + index * stride` in one instruction.
-element_address = instruction("mad.wide.u32 $0, $2, $3, $1;", b64, b64, b32, b32, pure=True)
+# `base + index * stride` in one machine instruction. Of `mad.wide` the assembler makes three.
+_MULTIPLY_AND_ADD = """{
+.reg .b32 low, high;
+mov.b64 {low, high}, $1;
+mad.lo.cc.u32 low, $2, $3, low;
+madc.hi.u32 high, $2, $3, high;
+mov.b64 $0, {low, high};
+}"""
+element_address = instruction(_MULTIPLY_AND_ADD, b64, b64, b32, b32, pure=True)

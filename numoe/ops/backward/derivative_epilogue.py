@@ -11,15 +11,15 @@ from numoe.ops.fragments import FloatRun
 from numoe.ops.sigmoid_table import sigmoid_table
 from ptx.device import Pointer
 from ptx.gemm.arguments import Weights
-from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
+from ptx.gemm.config import GemmConfig
 from ptx.gemm.epilogues import Epilogue, HookedEpilogue
 from ptx.gemm.fragments import QUAD_COLUMNS, RUN, Runs
-from ptx.gemm.scheduler import Tile
 from ptx.instructions.arithmetic import PACK, UNPACK, fma, multiply
-from ptx.instructions.memory import load_4_words_if, load_float_if, prefetch_line_if, store_4_words_if, store_float_if
+from ptx.instructions.memory import load_4_words_if, load_float_if, store_4_words_if, store_float_if
 from ptx.instructions.threads import lane_index
 from ptx.language import (
     Floats,
+    Whole,
     Words,
     arrangement,
     device_function,
@@ -29,13 +29,10 @@ from ptx.language import (
     float32,
     fold,
     int32,
-    nothing,
     odds,
-    select,
 )
 
 _ACROSS_QUAD = (2, 1)
-_LINE_COLUMNS = 64  # Of a cache line.
 _RUNS_OF_A_BLOCK = tuple(range(0, PARTIAL_COLUMNS, QUAD_COLUMNS))
 
 
@@ -84,19 +81,23 @@ def _load_run(run: int, block: int, row: _Row) -> _Kept:
     return _Kept(load_4_words_if(zeros, address, live), load_4_words_if(zeros, address + 2 * row.width, live))
 
 
+def _sums_of_block(block: int) -> list[range]:
+    """Run by run. A thread has a quarter of the columns."""
+    return [range((block + run) // 4, (block + run) // 4 + RUN) for run in _RUNS_OF_A_BLOCK]
+
+
 def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> Epilogue:
     pack = PACK[config.spec.result]
     unpack = UNPACK[config.spec.result]
     table = sigmoid_table(config) if activation == "silu" else None
     formulas = derivatives_of(activation)
     value_of, slope_by_gate, slope_by_up = (activation_function(each, table and table.look_up) for each in formulas)
-    loads_ahead = activation == "silu"  # Longer formulas leave no registers for a second run's gate and up.
+    # Whose gate and up are loaded together. Longer formulas leave registers for only one run's.
+    blocks_at_once = 0 if activation != "silu" else 2 if config.mainloop == "wgmma" else 1
     pair_columns = 2 * config.panel_columns
-    blocks = tuple(range(0, pair_columns, PARTIAL_COLUMNS))
-    lines = tuple(range(0, pair_columns, _LINE_COLUMNS))
-    by_block = arrangement(  # A thread has a quarter of the columns.
-        [[range((block + run) // 4, (block + run) // 4 + RUN) for run in _RUNS_OF_A_BLOCK] for block in blocks]
-    )
+    blocks, size = range(0, pair_columns, PARTIAL_COLUMNS), max(blocks_at_once, 1)
+    groups = tuple(tuple(blocks[first : first + size]) for first in range(0, len(blocks), size))
+    by_group = arrangement([list(map(_sums_of_block, group)) for group in groups])
 
     @device_function
     def weighted(run: Floats, factor: float) -> Words:
@@ -129,10 +130,13 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
         return finish_run(total, by_hidden, _load_run(run, block, row), run, block, row)
 
     @device_function
-    def finish_block(by_hidden: Runs, block: int, row: _Row) -> None:
-        if loads_ahead:
-            kept = each(_load_run, _RUNS_OF_A_BLOCK, block, row)
-            total = fold(finish_run, float32(0), by_hidden, kept, _RUNS_OF_A_BLOCK, block, row)
+    def load_block(block: int, row: _Row) -> Whole:
+        return Whole(each(_load_run, _RUNS_OF_A_BLOCK, block, row))
+
+    @device_function
+    def finish_block(by_hidden: Runs, kept: Whole, block: int, row: _Row) -> None:
+        if blocks_at_once:
+            total = fold(finish_run, float32(0), by_hidden, kept.items, _RUNS_OF_A_BLOCK, block, row)
         else:
             total = fold(load_and_finish_run, float32(0), by_hidden, _RUNS_OF_A_BLOCK, block, row)
         sums = row.outputs.partial_sums
@@ -143,6 +147,10 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
         store_float_if(address, fold(add_across, total, _ACROSS_QUAD), live)
 
     @device_function
+    def finish_blocks(by_hidden: tuple[Runs, ...], some: Words, row: _Row) -> None:
+        each(finish_block, by_hidden, each(load_block, some, row) if blocks_at_once else some, some, row)
+
+    @device_function
     def epilogue(
         first: Runs, second: Runs, row: int, live: bool, pair: int, weights: Weights, outputs: RowGradients
     ) -> None:
@@ -150,21 +158,6 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
         factor = load_float_if(0.0, outputs.factors + 4 * row, live)
         column = int32(pair * pair_columns + RUN * (lane_index() & 3))
         place = _Row(outputs, row, column, live, weights.columns, padded_width, factor)
-        each(finish_block, by_block(first, second), blocks, place)
+        each(finish_blocks, by_group(first, second), groups, place)
 
-    @device_function
-    def prefetch_line(offset: int, address: int, columns_left: int) -> None:
-        prefetch_line_if(address + 2 * offset, offset < columns_left)
-
-    @device_function
-    def prefetch_kept(warp: int, tile: Tile, weights: Weights, outputs: RowGradients) -> None:
-        """Half the lanes take a row of gate each, and half a row of up."""
-        row = int32(FRAGMENT_ROWS * warp + (lane_index() & 15))
-        column = tile.column_tile * pair_columns
-        half_row = 2 * (tile.first_row + row) + (lane_index() >> 4)
-        columns_left = select(row < tile.rows, int32(weights.columns - column), 0)
-        each(prefetch_line, lines, outputs.gate_and_up + 2 * (half_row * weights.columns + column), columns_left)
-
-    if not config.shape.epilogue_bytes:
-        return epilogue
-    return HookedEpilogue(epilogue, start=table.fill if table else nothing, start_tile=prefetch_kept)
+    return HookedEpilogue(epilogue, start=table.fill) if table else epilogue

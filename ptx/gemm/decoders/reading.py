@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import accumulate
+from typing import NamedTuple
 
 from ptx.gemm.decoders import e2m1, in_float32, int4
 from ptx.gemm.decoders.fields import Decoder
@@ -35,9 +36,19 @@ def place_of_row(row: int) -> int:
     return int32(row & STRIP_ROWS - 1 ^ (row >> 1 ^ row >> 2) & 1)
 
 
-def row_decoder(packing: Packing) -> Callable[[int, int, bool, int], Words]:
-    """`decode(record, place, exists, table)`. A record that does not exist reads as zeros."""
-    decode = _DECODERS[packing.family](packing)
+class PackedRow(NamedTuple):
+    """A lane's part of one row of a record."""
+
+    codes: Words
+    header: Words
+
+
+def decoder_of(packing: Packing) -> Decoder:
+    return _DECODERS[packing.family](packing)
+
+
+def row_loader(packing: Packing) -> Callable[[int, int, bool], PackedRow]:
+    """`load(record, place, exists)`. A record that does not exist reads as zeros."""
     *starts, header_start = accumulate((4 * QUAD * STRIP_ROWS * words for words in packing.parts), initial=0)
     header_starts = tuple(header_start + 4 * STRIP_ROWS * word for word in range(packing.header_words))
     has_header = bool(header_starts)
@@ -49,9 +60,21 @@ def row_decoder(packing: Packing) -> Callable[[int, int, bool, int], Words]:
         return _load_word_if(0, address + start, exists) if has_header else int32(0)
 
     @device_function
-    def decode_row(record: int, place: int, exists: bool, table: int) -> Words:
+    def load_row(record: int, place: int, exists: bool) -> PackedRow:
         codes = load_codes(record, int32(QUAD * place + (lane_index() & QUAD - 1)), exists)
-        return decode(codes, each(load_header_word, header_starts, int32(record + 4 * place), exists), table)
+        return PackedRow(codes, each(load_header_word, header_starts, int32(record + 4 * place), exists))
+
+    return load_row
+
+
+def row_decoder(packing: Packing) -> Callable[[int, int, bool, int], Words]:
+    """`decode(record, place, exists, table)`"""
+    load_row, decode = row_loader(packing), decoder_of(packing)
+
+    @device_function
+    def decode_row(record: int, place: int, exists: bool, table: int) -> Words:
+        row = load_row(record, place, exists)
+        return decode(row.codes, row.header, table)
 
     return decode_row
 

@@ -41,7 +41,7 @@ _Sums = tuple[Floats, ...]  # For each fragment.
 def table_copier(config: GemmConfig) -> Callable[[Weights], None]:
     """The whole block brings the decoder's table, if there is one. Two matrices of one launch have the same."""
     shared = config.shared
-    has_table = config.spec.decoded and shared.tail_bytes > 0
+    has_table = config.decodes_in_registers and shared.tail_bytes > 0
 
     @device_function
     def copy(weights: Weights) -> None:
@@ -72,7 +72,7 @@ def decoding_mainloop(config: GemmConfig) -> Callable[[Stage, Tile, Words], tupl
 
     @device_function
     def decode_row(row: int, slab: Slab) -> Words:
-        record = int32(slab.records + (row >> _STRIP_BITS) * len(slabs) * record_bytes)
+        record = int32(slab.records + (row >> _STRIP_BITS) * config.strip_bytes)
         return decode(record, place_of_row(row), slab.exists, int32(shared_memory() + config.shared.tail))
 
     @device_function

@@ -8,7 +8,7 @@ from ptx.gemm.config import PANEL_SCALES, SCALE_ROW_BITS, GemmConfig
 from ptx.gemm.layout import swizzled, weight_row
 from ptx.gemm.loaders import strips
 from ptx.gemm.loaders.hooks import WeightLoader, prefetch_nothing
-from ptx.gemm.loaders.squares import line_copier
+from ptx.gemm.loaders.squares import in_order, line_copier, lines_from
 from ptx.gemm.loaders.tokens import LANES_TO_A_ROW
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
@@ -124,27 +124,22 @@ def _row_copier(config: GemmConfig) -> _Copier:
 
 def _square_copier(config: GemmConfig) -> _Copier:
     """For MN-major weights."""
-    copy_line = line_copier(config.shape.columns)
     offsets = tuple(range(0, config.shape.depth, _ROWS_AT_ONCE))
+    copy_lines = line_copier(config.shape.columns, offsets)
 
     @device_function
     def locate(tile: Tile, operands: StridedSquares) -> int:
         return int32(tile.column_tile * config.shape.columns)
 
     @device_function
-    def copy_offset_line(offset: int, target: int, source: int, stride: int, first: int, limit: int, left: int) -> None:
-        line = int32((lane_index() >> 3) + offset)
-        copy_line(target, line, element_address(source, line, stride), first, select(line < left, limit, 0))
-
-    @device_function
     def copy(first: int, stage: Stage, byte: int, tile: Tile, operands: StridedSquares) -> None:
         is_second = byte >= operands.second_from
         codes = select(is_second, operands.second, operands.first)
         start = int32((byte - select(is_second, operands.second_from, 0)) >> 1)
+        line = int32(lane_index() >> 3)
         source = codes.address + tile.expert * codes.expert_stride + start * codes.stride
-        lines_left = int32(operands.depth - start)
-        columns = operands.weights.columns
-        each(copy_offset_line, offsets, stage.operands(), source, int32(codes.stride), first, columns, lines_left)
+        lines = lines_from(source, codes.stride, first, operands.weights.columns)
+        copy_lines(stage.operands(), line, lines, each(in_order, offsets, line), int32(operands.depth - start - line))
 
     return _Copier(StridedSquares, locate, copy)
 

@@ -12,17 +12,17 @@ from ptx.gemm.arguments import MappedRagged, RaggedOperands
 from ptx.gemm.config import GemmConfig
 from ptx.gemm.loaders.cp_async import announce
 from ptx.gemm.loaders.hooks import LoadTokens, WeightLoader, prefetch_nothing
-from ptx.gemm.loaders.squares import line_copier
+from ptx.gemm.loaders.squares import in_order, line_copier, lines_from
 from ptx.gemm.loaders.tma import shared_box_loader
 from ptx.gemm.loaders.tokens import LANES_TO_A_ROW
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
 from ptx.instructions import mbarrier, tma
-from ptx.instructions.memory import element_address, load_int_if
+from ptx.instructions.memory import load_int_if
 from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.instructions.threads import elect_one, sync_warp
 from ptx.instructions.wgmma import SQUARE_BYTES, SQUARE_SIDE
-from ptx.language import device_function, each, int32, select
+from ptx.language import Words, device_function, each, int32, int64, select
 
 
 @device_function
@@ -89,49 +89,48 @@ def _square_sender(config: GemmConfig) -> Callable[[Stage, int, Tile, MappedRagg
 def token_loader(config: GemmConfig) -> LoadTokens:
     shape = config.shape
     line_offsets = tuple(range(0, shape.depth, config.warps.token_threads // LANES_TO_A_ROW))
-    copy_left_line = line_copier(shape.rows)
-    copy_right_line = line_copier(shape.columns)
+    copy_left, copy_right = (line_copier(width, line_offsets) for width in (shape.rows, shape.columns))
     sides_by_tma = _sides_by_tma if config.loader == "tma" else _neither_side
 
     @device_function
-    def source_of(offset: int, first: int, end: int, sources: int) -> int:
-        k = int32(first + offset)
-        return load_int_if(k, sources + 4 * k, (sources != 0) & (k >= 0) & (k < end))
+    def source_of(offset: int, first: int, address: int, lines_left: int) -> int:
+        return load_int_if(int32(first + offset), address + 4 * offset, offset < lines_left)
 
     @device_function
-    def limit_at(k: int, tile: Tile, limit: int) -> int:
-        return select((k >= 0) & (2 * k < tile.k_end), limit, 0)
-
-    @device_function
-    def copy_left(offset: int, source: int, line: int, first: int, stage: Stage, tile: Tile, x: Any) -> None:
-        k = int32(first + offset)
-        address = element_address(x.tokens.address, select(x.gathers_weights, k, source), x.tokens.stride)
-        target = int32(stage.operands() + config.shared.weight_bytes)
-        rows = limit_at(k, tile, int32(tile.first_row + tile.rows))
-        copy_left_line(target, int32(line + offset), address, tile.first_row, rows)
-
-    @device_function
-    def copy_right(offset: int, source: int, line: int, first: int, stage: Stage, tile: Tile, x: Any) -> None:
-        k = int32(first + offset)
-        address = element_address(x.address, select(x.gathers_weights, source, k), x.stride)
-        column = int32(tile.column_tile * shape.columns)
-        copy_right_line(stage.operands(), int32(line + offset), address, column, limit_at(k, tile, x.weights.columns))
+    def sources_from(first: int, end: int, sources: int) -> Words:
+        lines_left = select((sources != 0) & (first >= 0), int32(end - first), 0)
+        return each(source_of, line_offsets, first, sources + 4 * int64(first), lines_left)
 
     @device_function
     def load(stage: Stage, tile: Tile, operands: Any, thread: int) -> Stage:
+        tokens = operands.tokens
         line = int32(thread // LANES_TO_A_ROW)
+        left = lines_from(tokens.address, tokens.stride, tile.first_row, tile.first_row + tile.rows)
+        right = lines_from(
+            operands.address, operands.stride, tile.column_tile * shape.columns, operands.weights.columns
+        )
         byte = tile.k_start
+        end = int32(tile.k_end >> 1)
+        sources = sources_from(int32((byte >> 1) + line), end, tokens.sources)
         while byte < tile.k_end:
             first = int32((byte >> 1) + line)
-            # These loads are under way while the stage is awaited.
-            sources = each(source_of, line_offsets, first, int32(tile.k_end >> 1), operands.tokens.sources)
+            lines_left = select(first >= 0, int32(end - first), 0)
             left_by_tma, right_by_tma = sides_by_tma(byte, tile, operands)
+            left_tile = int32(stage.operands() + config.shared.weight_bytes)
             stage.wait_empty()
-            if not left_by_tma:
-                each(copy_left, line_offsets, sources, line, first, stage, tile, operands)
-            if not right_by_tma:
-                each(copy_right, line_offsets, sources, line, first, stage, tile, operands)
+            if operands.gathers_weights:  # A branch is faster than a choice for each line.
+                if not right_by_tma:
+                    copy_right(stage.operands(), line, right, sources, lines_left)
+                if not left_by_tma:
+                    copy_left(left_tile, line, left, each(in_order, line_offsets, first), lines_left)
+            else:
+                if not left_by_tma:
+                    copy_left(left_tile, line, left, sources, lines_left)
+                if not right_by_tma:
+                    copy_right(stage.operands(), line, right, each(in_order, line_offsets, first), lines_left)
             mbarrier.arrive_after_copies(stage.landed())
+            # These loads are under way while the next stage is awaited.
+            sources = sources_from(int32(first + shape.depth), end, tokens.sources)
             stage = stage.next()
             byte = int32(byte + config.stage_k_bytes)
         return stage

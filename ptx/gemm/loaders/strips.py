@@ -51,7 +51,7 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
 
     @device_function
     def send_for(strip: int, source: int, skipped: int, size: int, stage: Stage, policy: int) -> None:
-        target = stage.operands() + strip * config.k_blocks * record_bytes
+        target = stage.operands() + strip * config.strip_bytes
         load_bytes(target, source + skipped, size, stage.landed(), policy)
 
     @device_function

@@ -1,4 +1,4 @@
-"""Weights by TMA, with their scales. One elected thread sends for all of a stage."""
+"""Weights by TMA, with their scales. One elected thread sends for a stage's codes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,36 +12,24 @@ from ptx.gemm.loaders.tokens import box_test
 from ptx.gemm.pipeline import Stage
 from ptx.gemm.scheduler import Tile
 from ptx.instructions import cluster, mbarrier, tma
-from ptx.instructions.memory import copy_4_bytes
+from ptx.instructions.memory import load_float_if, store_shared_float
 from ptx.instructions.operand_types import SWIZZLE_BITS, SWIZZLE_BYTES
-from ptx.instructions.threads import elect_one, sync_warp, wait_for_previous_kernel
+from ptx.instructions.threads import WARP, elect_one, lane_index, sync_warp
 from ptx.instructions.wgmma import SQUARE_BYTES, SQUARE_SIDE
-from ptx.language import Operation, Words, device_function, each, int32, nothing, select
+from ptx.language import Operation, Words, device_function, each, float32, int32, nothing, select
 
-_ARRIVALS = 2  # One that expects TMA's bytes, and one after the copies of float scales.
 _BOTH_BLOCKS = 0b11
 
 
 class _Box(NamedTuple):
     tensor_map: int
     column: int
-    scale_row: int
-    scale_stride: int
-    outside: bool
 
 
 @device_function
 def _prefetch(operands: Mapped) -> None:
     tma.prefetch_map(operands.first)
     tma.prefetch_map(operands.second)
-
-
-@device_function
-def _announce_end(stage: Stage, tile: Tile) -> None:
-    if elect_one():
-        stage.announce(tile)
-        mbarrier.arrive(stage.landed())
-        mbarrier.arrive(stage.landed())
 
 
 def weight_loader(config: GemmConfig) -> WeightLoader:
@@ -61,17 +49,15 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
     wait_until_empty = pairs.empty_waiter(config)
     load_token_box = tma.box_loader(2, _destination(config))
     comes_by_tma = box_test(config)
+    fetch_scale, put_scale = _scale_carrier(config)
+    arrivals = 1 + float_scales * len(boxes)
     find_atoms, copy_atoms = _atom_copier(config) if with_atoms else (nothing, nothing)
 
     @device_function
     def locate(index: int, tile: Tile, weights: Weights, first_map: int, second_map: int) -> _Box:
         panel = tile.column_tile * config.panels + (0 if swap_ab else index)
-        second = panel & weights.gated
-        column = int32((panel >> weights.gated) * config.panel_columns)
-        scales = select(second, weights.second.scales, weights.first.scales)
-        scale_row = scales.address + tile.expert * scales.expert_stride + (column >> SCALE_ROW_BITS) * scales.row_stride
-        outside = column >= weights.columns
-        return _Box(select(second, second_map, first_map), column, scale_row, int32(scales.block_stride), outside)
+        tensor_map = select(panel & weights.gated, second_map, first_map)
+        return _Box(tensor_map, int32((panel >> weights.gated) * config.panel_columns))
 
     @device_function
     def corner(byte: int, box: _Box, expert: int) -> Words:
@@ -84,9 +70,6 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
         byte = int32((byte >> ratio_bits) + (index * SWIZZLE_BYTES if swap_ab else 0))
         target = stage.operands() + index * config.panel_columns * SWIZZLE_BYTES
         load_box(index, tile.shares_weights, target, box.tensor_map, corner(byte, box, expert), stage.landed(), policy)
-        if float_scales:
-            source = box.scale_row + (byte >> SWIZZLE_BITS) * box.scale_stride
-            copy_4_bytes(stage.metadata() + PANEL_SCALES + 4 * index, source, box.outside | (byte >= tile.k_end))
 
     @device_function
     def send_for_square(index: int, stage: Stage, tile: Tile, operands: MappedSquares, byte: int, policy: int) -> None:
@@ -101,14 +84,15 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
     def load(stage: Stage, tile: Tile, operands: Mapped) -> Stage:
         weights = operands.weights
         with_tokens = comes_by_tma(tile, operands, tile_rows)
-        if with_tokens:
-            wait_for_previous_kernel()
         located = each(locate, boxes, tile, weights, operands.first, operands.second)
         if with_atoms:
             atoms = find_atoms(tile, weights)
         expert = int32(tile.expert * weights.expert_pitch)
         policy = select(tile.alone, tma.read_once(), tma.read_again())
         byte = tile.k_start
+        if float_scales:
+            scale = fetch_scale(float32(0), byte, tile, weights)
+        previous = stage
         while byte < tile.k_end:
             wait_until_empty(stage)
             if elect_one():
@@ -124,13 +108,58 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
                     load_token_box(target, operands.token_map, (byte, tile.first_row), stage.landed(), tma.read_again())
                 if with_atoms:
                     copy_atoms(atoms, stage, byte)
-                mbarrier.arrive_after_copies(stage.landed())
             sync_warp()
+            if float_scales and byte > 0:  # A stage late, so that the wait for the scales delays no copy.
+                put_scale(scale, byte, previous)
+                scale = fetch_scale(scale, byte, tile, weights)
+            previous = stage
             stage = stage.next()
             byte = int32(byte + config.stage_k_bytes)
+        if float_scales:
+            put_scale(scale, byte, previous)
         return stage
 
-    return WeightLoader(MappedSquares if by_squares else MappedOperands, _ARRIVALS, _prefetch, load, _announce_end)
+    @device_function
+    def announce_end(stage: Stage, tile: Tile) -> None:
+        if lane_index() == 0:
+            stage.announce(tile)
+        if lane_index() < arrivals:
+            mbarrier.arrive(stage.landed())
+
+    return WeightLoader(MappedSquares if by_squares else MappedOperands, arrivals, _prefetch, load, announce_end)
+
+
+def _scale_carrier(config: GemmConfig) -> tuple[Operation, Operation]:
+    """Each lane holds the float scale of one box, of this stage or a later one, and arrives once it has stored it.
+
+    `cp.async` would be simpler, but in a cluster racecheck does not see it arrive from this warp.
+    """
+    boxes = config.panels * config.k_blocks
+    stage_bits = config.stage_k_bytes.bit_length() - 1
+    stages_at_once = WARP // boxes
+    swap_ab = config.shape.swap_ab
+
+    @device_function
+    def fetch(scale: float, byte: int, tile: Tile, weights: Weights) -> float:
+        if byte >> stage_bits & stages_at_once - 1:
+            return scale
+        panel = tile.column_tile * config.panels + (lane_index() & config.panels - 1)
+        column = int32((panel >> weights.gated) * config.panel_columns)
+        block = int32((byte >> SWIZZLE_BITS) + (lane_index() if swap_ab else lane_index() >> 1))
+        scales = select(panel & weights.gated, weights.second.scales, weights.first.scales)
+        row = scales.address + tile.expert * scales.expert_stride + (column >> SCALE_ROW_BITS) * scales.row_stride
+        exists = (column < weights.columns) & (int32(block << SWIZZLE_BITS) < tile.k_end)
+        return load_float_if(0.0, row + block * scales.block_stride, exists)
+
+    @device_function
+    def put(scale: float, end: int, stage: Stage) -> None:
+        """`end` is where the stage ends in K."""
+        box = int32(lane_index() - boxes * ((end >> stage_bits) - 1 & stages_at_once - 1))
+        if (box >= 0) & (box < boxes):
+            store_shared_float(stage.metadata() + PANEL_SCALES + 4 * box, scale)
+            mbarrier.arrive(stage.landed())
+
+    return fetch, put
 
 
 def shared_box_loader(config: GemmConfig, rank: int) -> Operation:

@@ -47,7 +47,7 @@ def _never(tile: Tile, operands: Operands, tile_rows: int) -> bool:
 
 def box_test(config: GemmConfig) -> Callable[..., bool]:
     """Tells whether a tile's tokens are one box of a tensor map. The weight warp then sends for them."""
-    return _is_one_box if config.maps_tokens else _never
+    return _is_one_box if config.maps_tokens and config.spec.ragged == "M" else _never
 
 
 def token_loader(config: GemmConfig, scales: ScaleLoader | None) -> LoadTokens:

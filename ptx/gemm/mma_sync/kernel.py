@@ -41,7 +41,7 @@ def grouped_gemm(
     readers = warps.consumer_threads
     operands_type, open_pipeline, first_schedule, load_weights, load_tokens = producers(config, readers, prologue)
     consume = _consumer(config, epilogue)
-    with_k_range = ragged_axis(config.spec).with_k_range
+    with_k_length = ragged_axis(config.spec).with_k_length
     take_registers, give_registers = register_handoff(config)
     copy_table = table_copier(config)
 
@@ -54,7 +54,7 @@ def grouped_gemm(
             take_registers()
             tile = stage.wait_for_tile()
             while tile.rows > 0:
-                stage = consume(stage, with_k_range(tile, operands.tokens, groups), warp, operands, results)
+                stage = consume(stage, with_k_length(tile, operands.tokens, groups), warp, operands, results)
                 tile = stage.wait_for_tile()
             return
 

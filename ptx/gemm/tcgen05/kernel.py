@@ -16,7 +16,7 @@ from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
 from ptx.gemm.epilogues import SwappedEpilogue, WideEpilogue
 from ptx.gemm.fragments import SwappedFragment, WideFragment
 from ptx.gemm.loaders.hooks import LoadTokens
-from ptx.gemm.pipeline import Ring, Stage, fence_each_stage, first_stage_of, open_ring, register_handoff
+from ptx.gemm.pipeline import Ring, Stage, first_stage_of, open_ring, register_handoff, stage_relay
 from ptx.gemm.producers import producers
 from ptx.gemm.ragged import ragged_axis
 from ptx.gemm.scheduler import Tile
@@ -62,6 +62,7 @@ def grouped_gemm(
     issue = issuer(config)
     consume = _swapped_consumer(config, epilogue) if config.shape.swap_ab else _wide_consumer(config, epilogue)
     with_k_range = ragged_axis(config.spec).with_k_range
+    relay = stage_relay()
     take_registers, give_registers = register_handoff(config)
     clear_short_atoms = _atom_clearer(config)
 
@@ -73,7 +74,7 @@ def grouped_gemm(
         if warp == issuing_warp:
             tcgen05.allocate(shared_memory() + allocation, layout.columns)
             tcgen05.stop_allocating()
-            open_ring(accumulator, _ISSUER_ARRIVALS, warps.consumer_threads)
+            open_ring(accumulator, _ISSUER_ARRIVALS, warps.consumer_threads, 1)
         tcgen05.fence_before_barrier()
         stage = open_pipeline(warp, operands, groups)
         tcgen05.fence_after_barrier()
@@ -99,7 +100,7 @@ def grouped_gemm(
         elif warp < warps.weight_warp:
             load_tokens(stage, schedule, operands, groups)
         elif warp == warps.weight_warp + 1 and elect_one():
-            fence_each_stage(stage)
+            relay(stage, 0)
         finish_copies()
 
     return kernel

@@ -17,6 +17,7 @@ from ptx.gemm.spec import GemmSpec
 from ptx.targets import Target
 
 _WARPGROUP_ROWS = 64
+_DECODING_WARPS = 5  # With the token warps and the weight warp, they make two warpgroups.
 _FEWEST_TOKEN_WARPS = 2  # Together they must copy the eight rows that a swizzle spans.
 
 
@@ -26,10 +27,10 @@ def takes(spec: GemmSpec) -> bool:
     return spec.on_plain_tensor_cores and not spec.block_scaled
 
 
-def _registers(shape: TileShape) -> tuple[int, int] | None:
+def _registers(spec: GemmSpec, shape: TileShape) -> tuple[int, int] | None:
     """For tiles with many sums, by how many warpgroups share them."""
     if not shape.swap_ab:
-        return 224, 32
+        return (224, 32) if spec.promoted and not spec.decoded else (216, 40)
     warpgroups = shape.columns // (_WARPGROUP_ROWS * shape.fragments)
     return {2: (216, 40), 3: (136, 32)}.get(warpgroups) if shape.fragments * shape.rows > 64 else None
 
@@ -41,11 +42,14 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
     tail = {"tail_bytes": spec.packing.table_bytes if spec.packing else 0}
     if shape.epilogue_bytes:
         tail = {"tail_bytes": shape.epilogue_bytes, "tail_alignment": TILE_ALIGNMENT}
+    in_place = spec.decoded and not shape.swap_ab
     warps = WarpRoles(
         consumers=(shape.columns if shape.swap_ab else shape.rows) // (FRAGMENT_ROWS * shape.fragments),
-        token_warps=_FEWEST_TOKEN_WARPS if shape.by_warp else token_warps(shape),  # Fewer leave more registers.
-        helpers=int(not shape.by_warp),  # The fence warp.
-        registers=_registers(shape),
+        token_warps=_FEWEST_TOKEN_WARPS
+        if shape.by_warp or in_place
+        else token_warps(shape),  # Fewer leave more registers.
+        helpers=_DECODING_WARPS if in_place else int(not shape.by_warp),  # Or the fence warp.
+        registers=_registers(spec, shape),
     )
     return GemmConfig(
         target=target,
@@ -57,8 +61,8 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
         shared=shared_layout(spec, shape, metadata_bytes=metadata_bytes, **tail),
         panels=1 if shape.swap_ab else 2,
         permuted=not shape.swap_ab and spec.weight_major == "K",
-        chunk_rows=min(shape.row_step, _WARPGROUP_ROWS),
+        chunk_rows=shape.rows if in_place else min(shape.row_step, _WARPGROUP_ROWS),
         async_reads=not shape.by_warp,
-        maps_tokens=loader == "tma" and not shape.swap_ab,
+        maps_tokens=loader == "tma" and not shape.swap_ab and not in_place,
         early_terms=warps.registers is None,
     )

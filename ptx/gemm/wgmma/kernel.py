@@ -4,6 +4,7 @@
     token warps   up to four              gather the tile's tokens and their scales by `cp.async`
     weight warp   one                     announces the tile in each stage, and sends for the weights by TMA
     fence warp    one thread of it        makes a landed stage visible to the tensor cores
+    or decoders   five warps              do that too, once they have decoded the stage's weights in place
 
 A stage goes round: empty, landed (the producers have arrived), full (after the fence), and empty again.
 """
@@ -15,11 +16,12 @@ from ptx.gemm import swapped, wide
 from ptx.gemm.arguments import Groups, Operands, Outputs
 from ptx.gemm.config import FRAGMENT_ROWS, GemmConfig
 from ptx.gemm.decoding.consumer import decoding_consumer
+from ptx.gemm.decoding.in_place import stage_decoder
 from ptx.gemm.decoding.mainloop import table_copier
 from ptx.gemm.epilogues import HookedEpilogue, SwappedEpilogue
 from ptx.gemm.fragments import SwappedFragment, WideFragment
 from ptx.gemm.loaders.hooks import LoadTokens
-from ptx.gemm.pipeline import Stage, fence_each_stage, pass_over, register_handoff
+from ptx.gemm.pipeline import Stage, pass_over, register_handoff, stage_relay
 from ptx.gemm.producers import producers
 from ptx.gemm.ragged import ragged_axis
 from ptx.gemm.scheduler import Tile
@@ -43,9 +45,10 @@ def grouped_gemm(
     hooked = epilogue if isinstance(epilogue, HookedEpilogue) else HookedEpilogue(epilogue)
     start_epilogue, end_epilogue = hooked.start, hooked.end
     consume = _consumer(config, hooked)
-    with_k_range = ragged_axis(config.spec).with_k_range
+    with_k_length = ragged_axis(config.spec).with_k_length
     take_registers, give_registers = register_handoff(config)
     copy_table = table_copier(config)
+    relay = stage_relay(stage_decoder(config) if config.decodes_in_place else None)
 
     def kernel(operands: operands_type, groups: Groups, results: outputs_type) -> None:
         copy_table(operands.weights)
@@ -57,7 +60,7 @@ def grouped_gemm(
             take_registers()
             tile = stage.wait_for_tile()
             while tile.rows > 0:
-                stage = consume(stage, with_k_range(tile, operands.tokens, groups), warp, operands, results)
+                stage = consume(stage, with_k_length(tile, operands.tokens, groups), warp, operands, results)
                 tile = stage.wait_for_tile()
             end_epilogue()
             return
@@ -68,15 +71,15 @@ def grouped_gemm(
             load_weights(stage, schedule, operands, groups)
         elif warp < warps.weight_warp:
             load_tokens(stage, schedule, operands, groups)
-        elif warp == warps.weight_warp + 1 and elect_one():
-            fence_each_stage(stage)
+        elif config.decodes_in_place or (warp == warps.weight_warp + 1 and elect_one()):
+            relay(stage, int32(warp - warps.weight_warp - 1))
         finish_copies()
 
     return kernel
 
 
 def _consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
-    if config.spec.decoded:
+    if config.decodes_in_registers:
         return decoding_consumer(config, epilogue.finish)
     return _swapped_consumer(config, epilogue.finish) if config.shape.swap_ab else _wide_consumer(config, epilogue)
 
@@ -87,11 +90,9 @@ def _wide_consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
     panel_bytes = columns * SWIZZLE_BYTES
     product = _product(config, columns)
     wait = wgmma.wait(columns)
-    wait_for_last_stage = wgmma.wait(columns, pending=2)
     zeros = repeated(columns // 2)
     read_scales = wide.scale_reader(config)
     load_global_scales, finish = wide.finisher(config, epilogue.finish, epilogue.takes_fragments)
-    start_tile = epilogue.start_tile
 
     @device_function
     def token_tile(stage: Stage, warp: int) -> int:
@@ -120,25 +121,17 @@ def _wide_consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
 
     @device_function
     def chaining_mainloop(stage: Stage, bytes_left: int, warp: int, row: int) -> tuple[Stage, wide.PanelPair]:
-        """16-bit types: the sums stay in the tensor cores, and one stage's products start before the last's end."""
+        """16-bit types: the sums stay in the tensor cores. While one warpgroup waits, the other keeps them busy."""
         first = second = zeros(float32(0))
-        previous = stage
-        byte = int32(0)
-        while True:  # A path round the loop would set the sums before the last wait, which serialises the products.
+        while bytes_left > 0:
             stage.wait_full()
             first = product(first, token_tile(stage, warp), stage.operands())
             second = product(second, token_tile(stage, warp), int32(stage.operands() + panel_bytes))
-            second = wait_for_last_stage(second)
-            if byte > 0:
-                previous.release()
-            previous = stage
+            first = wait(first)
+            second = wait(second)
+            stage.release()
             stage = stage.next()
-            byte = int32(byte + SWIZZLE_BYTES)
-            if byte >= bytes_left:
-                break
-        first = wait(first)
-        second = wait(second)
-        previous.release()
+            bytes_left = int32(bytes_left - SWIZZLE_BYTES)
         return stage, (WideFragment(first), WideFragment(second))
 
     mainloop = promoting_mainloop if config.spec.promoted else chaining_mainloop
@@ -150,7 +143,6 @@ def _wide_consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
             return pass_over(stage, bytes_left)
         row = int32(FRAGMENT_ROWS * warp + (lane_index() >> 2))
         global_scales = load_global_scales(row, tile.column_tile, tile, operands)
-        start_tile(warp, tile, operands.weights, results)
         stage, sums = mainloop(stage, bytes_left, warp, row)
         if FRAGMENT_ROWS * warp < tile.rows:
             finish(sums, global_scales, row, tile.column_tile, tile, operands, results)

@@ -4,10 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptx.interpreter.block import Run
+from ptx.interpreter.block import Block, Run
 from ptx.interpreter.decoder import Instruction, instruction
+from ptx.interpreter.lanes import Lanes
+from ptx.interpreter.syntax import Register
 from ptx.interpreter.types import DTYPES, INTEGERS, SIGNED, width
 
+_CARRY = Register("CC.CF", "u32")
 BINARY = {"add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum}
 
 
@@ -41,10 +44,37 @@ def product(ins: Instruction, type_: str) -> tuple[Callable[[np.ndarray, np.ndar
 @instruction("mul", "mad", types=INTEGERS)
 def multiply(ins: Instruction) -> Run:
     type_ = ins.choice(*INTEGERS)
+    if ins.opcode == "mad" and "cc" in ins.modifiers:
+        return multiply_with_carry(ins, type_)
     times, result = product(ins, type_)
     if ins.opcode == "mul":
         return ins.compute(times, result, type_, type_)
     return ins.compute(lambda a, b, c: times(a, b) + c, result, type_, type_, result)
+
+
+@instruction("madc", types=("u32", "s32"))
+def multiply_and_add_carry(ins: Instruction) -> Run:
+    return multiply_with_carry(ins, ins.choice("u32", "s32"))
+
+
+def multiply_with_carry(ins: Instruction, type_: str) -> Run:
+    """`madc` adds the thread's carry flag, and `.cc` sets it."""
+    times, result = product(ins, type_)
+    if width(result) != 32 or result != type_:
+        raise ins.error("the interpreter knows carries only of 32-bit halves")
+    takes_carry, sets_carry, flag = ins.opcode == "madc", ins.flag("cc"), ins.program.row(_CARRY)
+    write, a, b, c = ins.write("u32"), ins.read(type_), ins.read(type_), ins.read("u32")
+
+    def run(block: Block, lanes: Lanes) -> None:
+        flags = block.registers["u32"][flag]
+        total = times(a(block, lanes), b(block, lanes)).view(np.uint32).astype(np.uint64) + c(block, lanes)
+        if takes_carry:
+            total += flags[lanes.index] & 1
+        write(block, lanes, total.astype(np.uint32))
+        if sets_carry:
+            flags[lanes.index] = total >> 32
+
+    return run
 
 
 @instruction("div", "rem", types=INTEGERS)

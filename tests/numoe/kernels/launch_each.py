@@ -4,6 +4,7 @@ Run it once without the sanitizer first, so that the kernels are compiled.
 """
 
 import argparse
+from dataclasses import replace
 
 from numoe.engine.backends import choose_backend
 from numoe.selftest import plan
@@ -12,6 +13,8 @@ from numoe.selftest import plan
 def short_trials(arch, formats, large):
     """Small GEMMs, as the sanitizer is slow. The other stages choose kernels by the device's size, so they fit it."""
     small = plan.kernel_trials(arch, formats, large=False) | plan.layer_trials(arch, formats, large=False)
+    if arch == "sm_90" and "fp8_block" in formats:  # No other trial is tall enough.
+        small["fp8_block GEMM that multicasts"] = replace(small["fp8_block GEMM, wide"], groups=(259, 70), columns=288)
     return small | plan.common_trials(large)
 
 

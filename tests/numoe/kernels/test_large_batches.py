@@ -61,6 +61,28 @@ def test_a_pair_of_blocks_shares_weights_only_between_tall_tiles_of_one_group(ri
     rig.check(replace(trial, columns=1824, depth=1056, groups=trial.groups * 9 + (2400,)) if rig.large else trial)
 
 
+@on_hopper
+@pytest.mark.parametrize(("tactic", "depth"), [("wide", 2208), ("narrow8", 4256)])
+def test_a_tile_has_more_scales_than_the_weight_warp_has_lanes(rig, tactic, depth):
+    rig.check(Gemm(format="fp8_block", tactic=tactic, groups=(2, 1), columns=288, depth=depth, wild=False))
+
+
+@on_hopper
+def test_weights_that_are_decoded_in_place_meet_biases_and_the_activation(rig):
+    sizes = {"tokens": 2100 if rig.large else 70, "top_k": 2, "experts": 2, "hidden": 672, "width": 160}
+    recipe = numoe.Recipe(activations="fp8_block")
+    with launched_kernels() as launched:
+        rig.check(FusedExperts(format="mxfp4", recipe=recipe, tactic="wide128", features=(EXPERT_BIASES,), **sizes))
+    assert "gemm_swiglu_128x256" in {kernel.name for kernel in launched}
+
+
+@on_hopper
+def test_the_mixed_tactic_gives_each_group_to_one_of_its_tiles(rig):
+    with launched_kernels() as launched:
+        rig.check(Gemm(format="mxfp4", tactic="mixed", groups=(48, 0, 49, 1), columns=32, depth=160, wild=False))
+    assert [kernel.name for kernel in launched if "gemm" in kernel.name] == ["gemm_144x256", "gemm_48x256"]
+
+
 @pytest.mark.parametrize("rig", [slow(Rig("brief", "sm_90")), ON_GPU], ids=str)
 @pytest.mark.parametrize("format", ["fp8_block", "bf16", "fp8_channel"])
 def test_pairs_take_their_tiles_from_one_counter(rig, format):

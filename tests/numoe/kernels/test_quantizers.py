@@ -8,7 +8,7 @@ from emulate.formats import resolve_format
 from numoe.selftest import inputs
 from numoe.testing import assert_same_bits
 from tests.conftest import NEEDS_CUDA_EXTRA
-from tests.numoe.kernels.rigs import each_arch, launched_kernels
+from tests.numoe.kernels.rigs import Rig, each_arch, launched_kernels
 
 each_format = pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 
@@ -46,16 +46,30 @@ def test_quantize(rig, format, role, shape):
 
 
 @NEEDS_CUDA_EXTRA
-@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
-@pytest.mark.parametrize(
-    ("part", "launches"), [(np.s_[:, :5], 1), (np.s_[:, :, :96], 3)], ids=["half of the rows", "rows with gaps"]
-)
-def test_all_experts_are_quantised_in_one_launch_if_their_rows_have_no_gaps(format, part, launches):
+@pytest.mark.parametrize("format", ["bf16", "mxfp4", "fp8_channel", "nvfp4", "int4_g32"])
+@pytest.mark.parametrize("part", [np.s_[:, :5], np.s_[:, :, :96]], ids=["half of the rows", "rows with gaps"])
+def test_all_experts_are_quantised_in_one_launch(format, part):
     x = inputs.rows(5, (3, 10, 160), "float32", wild=False)[part]
     with launched_kernels() as launched:
         ours = numoe.quantize(x, format, backend="interpret")
     assert_same_bits(ours, numoe.quantize(x, format, backend="emulate"))
-    assert len(launched) == launches
+    assert len(launched) == 1
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "rig",
+    [
+        *(pytest.param(Rig("brief", arch), marks=NEEDS_CUDA_EXTRA) for arch in ("sm_80", "sm_90")),
+        pytest.param(Rig("gpu", "sm_90"), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_16_bit_types_saturate_only_finite_values_and_keep_the_smallest(rig, format):
+    largest = resolve_format(format).element_type.largest
+    values = around([0, 2.0**-149, 2.0**-133, 2.0**-24, 1, largest, 1.002 * largest, 3.4e38])
+    x = np.resize(np.array([*values, np.inf, -np.inf, np.nan], np.float32), (2, 32))
+    agree(rig, lambda **where: numoe.quantize(x, format, role="activation", **where))
 
 
 @each_arch

@@ -18,7 +18,7 @@ from numoe.bench.cases import STANDARD_TOKENS, Shape
 from numoe.cli.shapes import problem_of
 from numoe.tactics import model
 from numoe.tactics.hardware import Costs, Hardware, typical_hardware
-from numoe.tactics.table import gemm_kernels
+from numoe.tactics.table import GemmKernels, entries
 from numoe.tactics.tiles import Tactic
 
 RECORDED = Path(__file__).with_name("timings") / "h100.jsonl"
@@ -36,6 +36,10 @@ _RULE_STYLES = {
 }
 
 
+def kernels_named(name: str) -> GemmKernels:
+    return next(kernels for kernels in entries("sm_90") if kernels.name == name)
+
+
 @dataclass
 class Case:
     series: str
@@ -50,7 +54,7 @@ class Case:
 
     @cached_property
     def problem(self) -> model.Problem:
-        return problem_of(self.shape, gemm_kernels("sm_90", self.format), self.tokens)
+        return problem_of(self.shape, kernels_named(self.format), self.tokens)
 
     @cached_property
     def true_load(self) -> model.Load:

@@ -98,7 +98,7 @@ def test_names_are_listed_by_architecture_and_format():
     fused = "unsorted_fused", "unsorted_deep_fused"
     assert tactics.names("sm_90", "fp8_block") == (*common, *fused)
     decoded = tactics.names("sm_90", "fp8_block", recipe=Recipe(activations="bf16"))
-    assert decoded == (*common, "scratch", *by_warp)
+    assert decoded == (*common[:3], "narrow8_deep", *common[3:5], "narrow48", "wide", "mixed", "scratch", *by_warp)
     assert tactics.names("sm_90", "bf16") == (*common, *by_warp)
     assert set(tactics.names()) == {name for arch in ARCHITECTURES for name in tactics.names(arch)}
     assert tactics.names(format=Format("e5m6")) == ()

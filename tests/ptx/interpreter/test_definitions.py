@@ -7,7 +7,7 @@ import pytest
 
 import ptx
 from tests.ptx.interpreter.probes import scalars
-from tests.ptx.interpreter.probes.writer import Probe
+from tests.ptx.interpreter.probes.writer import HEADER, Probe
 
 
 def results_and_sources(form):
@@ -67,6 +67,20 @@ def test_integer_instruction(name):
     modulus = 256 ** scalars.size_of(FORMS[name][1])
     cases = zip(*(source.tolist() for source in sources), strict=True)
     assert results.tolist() == [INTEGER_DEFINITIONS[name](*case) % modulus for case in cases]
+
+
+def test_a_carry_joins_the_halves_of_a_product():
+    text = f"""{HEADER}.visible .entry test(.param .u64 rows) {{
+        .reg .b32 %r<5>; .reg .b64 %row;
+        mov.u32 %r4, %tid.x; ld.param.u64 %row, [rows]; mad.wide.u32 %row, %r4, 16, %row;
+        ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%row];
+        mad.lo.cc.u32 %r2, %r0, %r1, %r2; madc.hi.u32 %r3, %r0, %r1, %r3;
+        st.global.v2.b32 [%row], {{%r2, %r3}};
+    }}"""
+    rows = np.random.default_rng(0).integers(0, 2**32, (64, 4), np.uint32)
+    expected = [(a * b + low + (high << 32)) % 2**64 for a, b, low, high in rows.tolist()]
+    ptx.interpret(text, [rows], block=len(rows))
+    assert rows.view(np.uint64)[:, 0].tolist() == expected
 
 
 def is_rounded(result, exact, mode):
