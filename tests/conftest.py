@@ -21,6 +21,7 @@ settings.load_profile("numoe")
 
 
 def pytest_configure(config):
+    os.environ.setdefault("NUMOE_COMPILE_PROCESSES", "0")  # The tests' own processes keep the cores busy.
     if path := os.environ.get("NUMOE_PASSED_TESTS"):
         config.pluginmanager.register(PassedTests(path))
 

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec
 
+from numoe.ops.missing_kernels import MissingKernel
 from numoe.ops.sources import import_closure
 from ptx.device import Kernel
-from ptx.runtime.cache import cached_kernel, source_digest
+from ptx.runtime.cache import cached_kernel, source_digest, stored_kernel
 from ptx.runtime.compiler import begin_kernel
 from ptx.targets import Target, target_named
 
@@ -31,8 +32,8 @@ def compiled(
     Options are hashable, and their reprs tell them apart. All other code and data that go into the kernel must come
     from the builder's module, or from what that imports.
 
-    A new kernel is finished in a thread, and reading any of its fields waits for that. An op that only hands it to
-    `Program.launch` lets it compile beside the call's other kernels.
+    Reading any field of a new kernel compiles it. An op that only hands it to `Program.launch` lets it compile beside
+    the call's other kernels.
     """
     return _keep(build, build)
 
@@ -64,6 +65,10 @@ def _keep(build: Callable[..., KernelDefinition], origin: Callable[..., object])
         def begin() -> Callable[[], Kernel]:
             return begin_kernel(**build(target_named(arch), *options, **named)._asdict(), arch=arch)
 
-        return cached_kernel(f"{prefix} {arch} {options} {named}", begin)
+        key = f"{prefix} {arch} {options} {named}"
+        return stored_kernel(key) or MissingKernel(
+            partial(cached_kernel, key, begin), partial(kernel, arch, *options, **named)
+        )
 
+    vars(kernel).update(__module__=origin.__module__, __qualname__=origin.__qualname__)  # Pickle goes by these.
     return kernel

@@ -8,6 +8,7 @@ import numpy as np
 
 from emulate.integers import round_up
 from numoe.arrays.tensor import Memory, Tensor, dense_strides, reach
+from numoe.ops.missing_kernels import begin_together
 from ptx.device import Buffer, Device, Kernel, Launch
 from ptx.runtime.pending_kernels import finished
 
@@ -46,7 +47,8 @@ class Program:
 
     @property
     def launches(self) -> list[Launch]:
-        """Waits for the kernels that are still compiling, even for those with no blocks to run."""
+        """Compiles the kernels that are missing, even those with no blocks to run."""
+        begin_together(launch.kernel for launch in self._launches)
         ready = [launch._replace(kernel=finished(launch.kernel)) for launch in self._launches]
         return [launch for launch in ready if launch.blocks]
 

@@ -6,7 +6,8 @@ from ptx.device import Pointer, Stride
 from ptx.tensor_map import TensorMap
 
 NO_COUNTER = Pointer(0)
-NOTHING, TABLES, ALL_INPUTS = range(3)  # For `Groups.settled`.
+# For `Groups.settled`. A GEMM with NOTHING lets the next kernel start only once all earlier ones have ended.
+NOTHING, TABLES, ALL_INPUTS = range(3)
 
 
 class Indices(NamedTuple):

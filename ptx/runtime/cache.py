@@ -35,12 +35,17 @@ def source_digest(files: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
+def stored_kernel(key: str) -> Kernel | None:
+    with contextlib.suppress(OSError, ValueError):
+        return _decode(_path_of(key).read_bytes(), key)
+    return None
+
+
 def cached_kernel(key: str, begin: Callable[[], Callable[[], Kernel]]) -> Kernel:
     """On a miss, `begin` runs at once. The function that it returns makes the kernel, in a thread."""
-    path = cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(OSError, ValueError):
-        return _decode(path.read_bytes(), key)
-    finish = begin()
+    if stored := stored_kernel(key):
+        return stored
+    path, finish = _path_of(key), begin()
 
     def finish_and_store() -> Kernel:
         kernel = finish()
@@ -49,6 +54,10 @@ def cached_kernel(key: str, begin: Callable[[], Callable[[], Kernel]]) -> Kernel
         return kernel
 
     return PendingKernel(finish_and_store)
+
+
+def _path_of(key: str) -> Path:
+    return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
 
 
 def _checksum(key: str, body: bytes) -> bytes:

@@ -106,9 +106,8 @@ def token_loader(config: GemmConfig) -> LoadTokens:
         tokens = operands.tokens
         line = int32(thread // LANES_TO_A_ROW)
         left = lines_from(tokens.address, tokens.stride, tile.first_row, tile.first_row + tile.rows)
-        right = lines_from(
-            operands.address, operands.stride, tile.column_tile * shape.columns, operands.weights.columns
-        )
+        column = tile.column_tile * shape.columns
+        right = lines_from(operands.address, operands.stride, column, operands.weights.columns)
         byte = tile.k_start
         end = int32(tile.k_end >> 1)
         sources = sources_from(int32((byte >> 1) + line), end, tokens.sources)

@@ -137,7 +137,6 @@ def _scale_carrier(config: GemmConfig) -> tuple[Operation, Operation]:
     boxes = config.panels * config.k_blocks
     stage_bits = config.stage_k_bytes.bit_length() - 1
     stages_at_once = WARP // boxes
-    swap_ab = config.shape.swap_ab
 
     @device_function
     def fetch(scale: float, byte: int, tile: Tile, weights: Weights) -> float:
@@ -145,7 +144,7 @@ def _scale_carrier(config: GemmConfig) -> tuple[Operation, Operation]:
             return scale
         panel = tile.column_tile * config.panels + (lane_index() & config.panels - 1)
         column = int32((panel >> weights.gated) * config.panel_columns)
-        block = int32((byte >> SWIZZLE_BITS) + (lane_index() if swap_ab else lane_index() >> 1))
+        block = int32((byte >> SWIZZLE_BITS) + lane_index() // config.panels)
         scales = select(panel & weights.gated, weights.second.scales, weights.first.scales)
         row = scales.address + tile.expert * scales.expert_stride + (column >> SCALE_ROW_BITS) * scales.row_stride
         exists = (column < weights.columns) & (int32(block << SWIZZLE_BITS) < tile.k_end)

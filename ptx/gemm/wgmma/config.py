@@ -18,7 +18,7 @@ from ptx.targets import Target
 
 _WARPGROUP_ROWS = 64
 _DECODING_WARPS = 5  # With the token warps and the weight warp, they make two warpgroups.
-_FEWEST_TOKEN_WARPS = 2  # Together they must copy the eight rows that a swizzle spans.
+_FEWEST_TOKEN_WARPS = 2  # Together they copy the eight rows that a swizzle spans, and leave registers for decoding.
 
 
 def takes(spec: GemmSpec) -> bool:
@@ -45,10 +45,8 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
     in_place = spec.decoded and not shape.swap_ab
     warps = WarpRoles(
         consumers=(shape.columns if shape.swap_ab else shape.rows) // (FRAGMENT_ROWS * shape.fragments),
-        token_warps=_FEWEST_TOKEN_WARPS
-        if shape.by_warp or in_place
-        else token_warps(shape),  # Fewer leave more registers.
-        helpers=_DECODING_WARPS if in_place else int(not shape.by_warp),  # Or the fence warp.
+        token_warps=_FEWEST_TOKEN_WARPS if shape.by_warp or in_place else token_warps(shape),
+        helpers=_DECODING_WARPS if in_place else int(not shape.by_warp),  # Else one is the fence warp.
         registers=_registers(spec, shape),
     )
     return GemmConfig(

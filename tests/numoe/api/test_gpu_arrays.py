@@ -12,7 +12,9 @@ from numoe.testing import assert_same_bits
 from tests.numoe.api.support import (
     BF16,
     FP8,
+    E,
     H,
+    K,
     by_stages,
     every_format,
     fused,
@@ -237,14 +239,35 @@ def test_a_repeated_call_follows_the_codes_and_scales_of_quantised_tokens(format
         assert_same_bits(numoe.fused_experts(x, experts, ids, weights), expected)
 
 
-@pytest.mark.parametrize(("tactic", "count"), [("unsorted_fused", 1), ("narrow16", 40), ("wide", 1100)])
-def test_ten_thousand_replays_beside_another_kernel_give_the_same_bits(tactic, count):
+@pytest.mark.parametrize(
+    ("format", "tactic", "count", "backward"),
+    [
+        ("fp8_block", "unsorted_fused", 1, False),
+        ("fp8_block", "unsorted", 1, False),
+        ("fp8_block", "narrow16", 40, False),
+        ("fp8_block", "wide", 1100, False),
+        ("mxfp4", "mixed", 48 * E // K, False),
+        ("bf16", "wide", 600, True),
+    ],
+)
+def test_ten_thousand_replays_beside_another_kernel_give_the_same_bits(format, tactic, count, backward):
+    """Two batches take turns with one scratch, so that a kernel which reads it too early finds the other's values."""
     from numoe.bench import capture
 
-    layer, x = small_layer(hidden=512, width=256), cuda(tokens(count, 512))
-    expected = layer(x, backend="emulate").view(torch.int16)
-    wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-    captured = capture(lambda: wrong.add_((layer(x, tactic=tactic).view(torch.int16) != expected).sum()))
+    def results(x, **options):
+        if not backward:
+            return [layer(x, **options).view(torch.int16)]
+        gradients = layer.backward(x, x, **options)
+        return [each.view(torch.int16) for each in (gradients.x, gradients.gate, gradients.up, gradients.down)]
+
+    def count_wrong():
+        for x, expected in batches:
+            for ours, bits in zip(results(x, tactic=tactic), expected, strict=True):
+                wrong.add_((ours != bits).sum())
+
+    layer, wrong = small_layer(format, hidden=512, width=256), torch.zeros((), dtype=torch.int64, device="cuda")
+    batches = [(x := cuda(tokens(count, 512, seed=seed)), results(x, backend="emulate")) for seed in range(2)]
+    captured = capture(count_wrong)
     other_stream, square = torch.cuda.Stream(), torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
     for _ in range(1000):
         with torch.cuda.stream(other_stream):

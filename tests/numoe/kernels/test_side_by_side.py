@@ -28,6 +28,11 @@ def idle(unused: int) -> None:
     pass
 
 
+@compiled
+def idle_kernel(target, name):
+    return KernelDefinition(idle, 32, name)
+
+
 def test_a_kernel_is_assembled_while_the_next_compiles(monkeypatch, tmp_path):
     barrier, assemble = threading.Barrier(2), compiler.assemble
 
@@ -36,12 +41,40 @@ def test_a_kernel_is_assembled_while_the_next_compiles(monkeypatch, tmp_path):
         return assemble(text, arch)
 
     monkeypatch.setattr(compiler, "assemble", assemble_together)
-    kernel = compiled(lambda target, name: KernelDefinition(idle, 32, name))
+    kernel = idle_kernel.__wrapped__
     program = Program(InterpretedDevice("sm_90"))
     program.launch(kernel("sm_90", "first"), 1, 0)
     program.launch(kernel("sm_90", "without_blocks"), 0, 0)
     assert [(type(launch.kernel), launch.kernel.name) for launch in program.launches] == [(Kernel, "first")]
     assert len(list((tmp_path / "kernels").iterdir())) == 2
+
+
+@pytest.mark.parametrize("cache", ["kept", "not kept"])
+def test_another_process_compiles_a_share_and_the_caller_whatever_is_still_missing(cache, monkeypatch, tmp_path):
+    begun, begin_kernel = [], compiler.begin_kernel
+
+    def note(**definition):
+        begun.append(definition["name"])
+        return begin_kernel(**definition)
+
+    if cache == "not kept":
+        (tmp_path / "kernels").touch()
+    monkeypatch.setenv("NUMOE_COMPILE_PROCESSES", "1")
+    monkeypatch.setattr("numoe.ops.compiled.begin_kernel", note)
+    program = Program(InterpretedDevice("sm_90"))
+    for name in "first", "second":
+        program.launch(idle_kernel.__wrapped__("sm_90", name), 1, 0)
+    assert [launch.kernel.name for launch in program.launches] == ["first", "second"]
+    assert begun == (["first"] if cache == "kept" else ["first", "second"])
+
+
+def test_a_wrong_number_of_processes_is_named(monkeypatch):
+    monkeypatch.setenv("NUMOE_COMPILE_PROCESSES", "-1")
+    program = Program(InterpretedDevice("sm_90"))
+    for name in "first", "second":
+        program.launch(idle_kernel.__wrapped__("sm_90", name), 1, 0)
+    with pytest.raises(ValueError, match="NUMOE_COMPILE_PROCESSES is '-1'"):
+        program.finish()
 
 
 def test_a_kernel_that_does_not_assemble_is_named_before_anything_runs():
@@ -60,7 +93,7 @@ def test_nvvm_and_the_assembler_give_the_same_kernels_in_many_threads(monkeypatc
     finishes = []
     monkeypatch.setattr("numoe.ops.compiled.cached_kernel", lambda key, begin: finishes.append(begin()))
     for arch in ("sm_80", "sm_90", "sm_100", "sm_120"):
-        plain_kernel.__wrapped__(arch, gemm_kernels(arch, "bf16").tactics["narrow16"].config)
+        plain_kernel.__wrapped__(arch, gemm_kernels(arch, "bf16").tactics["narrow16"].config).begin()
     alone = [finish().cubin for finish in finishes]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda finish: finish().cubin, finishes * 4)) == alone * 4

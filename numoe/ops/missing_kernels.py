@@ -1,0 +1,71 @@
+"""Compiles the kernels that a program lacks, side by side. Numba holds the GIL, so other processes take a share.
+
+They only fill the disk cache. Whatever is not there afterwards the caller compiles, and so it meets any error itself.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from functools import cache
+
+from ptx.device import Kernel
+from ptx.runtime.pending_kernels import PendingKernel, finished
+
+_MOST_PROCESSES = 8
+_SPARE_CORES = 2  # For the caller and its assembler.
+_MOST_SECONDS = 300  # For one kernel.
+
+
+class MissingKernel(PendingKernel):
+    """`begin` gives the kernel, which may be pending. `request` does the same after pickling, in another process."""
+
+    def __init__(self, begin: Callable[[], Kernel], request: Callable[[], Kernel]) -> None:
+        self.request, self.is_begun, self._begin = request, False, cache(begin)
+
+    def begin(self) -> Kernel:
+        self.is_begun = True
+        return self._begin()
+
+    def finished(self) -> Kernel:
+        return finished(self.begin())
+
+
+def begin_together(kernels: Iterable[Kernel]) -> None:
+    missing = [each for each in dict.fromkeys(kernels) if isinstance(each, MissingKernel) and not each.is_begun]
+    if len(missing) > 1 and (processes := min(len(missing) - 1, _most_processes())):
+        _share_out(missing, processes)
+    for kernel in missing:
+        kernel.begin()
+
+
+def _share_out(missing: list[MissingKernel], processes: int) -> None:
+    from numoe.processes import Worker  # A call that finds its kernels should not wait for psutil.
+
+    def ask_for(share: list[MissingKernel], worker: Worker) -> None:
+        for kernel in share:
+            worker.call(_compile, kernel.request, timeout=_MOST_SECONDS)
+
+    own, *shares = (missing[first :: processes + 1] for first in range(processes + 1))
+    with ThreadPoolExecutor(processes) as threads, ExitStack() as workers:
+        running = []
+        with suppress(OSError, RuntimeError):  # No more processes or threads may start.
+            for share in shares:
+                running.append(threads.submit(ask_for, share, workers.enter_context(Worker())))
+        for kernel in own:
+            kernel.begin()
+        wait(running)
+
+
+def _most_processes() -> int:
+    if not (given := os.environ.get("NUMOE_COMPILE_PROCESSES")):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(max(cores - _SPARE_CORES, 0), _MOST_PROCESSES)
+    if not given.strip().isdecimal():
+        raise ValueError(f"NUMOE_COMPILE_PROCESSES is {given!r}; it must be a whole number, 0 or more")
+    return int(given)
+
+
+def _compile(request: Callable[[], Kernel]) -> None:
+    with suppress(Exception):
+        finished(request())
