@@ -3,17 +3,22 @@
 They only fill the disk cache. Whatever is not there afterwards the caller compiles, and so it meets any error itself.
 """
 
+import math
 import os
+import pickle
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from functools import cache
+from pathlib import Path
 
 from ptx.device import Kernel
 from ptx.runtime.pending_kernels import PendingKernel, finished
 
 _MOST_PROCESSES = 8
 _SPARE_CORES = 2  # For the caller and its assembler.
+_BYTES_TO_A_PROCESS = 4 << 30  # Of a container's memory. A process takes under a tenth of that.
+_CONTAINER = Path("/sys/fs/cgroup")
 _MOST_SECONDS = 300  # For one kernel.
 
 
@@ -44,7 +49,8 @@ def _share_out(missing: list[MissingKernel], processes: int) -> None:
 
     def ask_for(share: list[MissingKernel], worker: Worker) -> None:
         for kernel in share:
-            worker.call(_compile, kernel.request, timeout=_MOST_SECONDS)
+            with suppress(pickle.PicklingError, AttributeError):  # A local function's kernel is left to the caller.
+                worker.call(_compile, pickle.dumps(kernel.request), timeout=_MOST_SECONDS)
 
     own, *shares = (missing[first :: processes + 1] for first in range(processes + 1))
     with ThreadPoolExecutor(processes) as threads, ExitStack() as workers:
@@ -60,12 +66,23 @@ def _share_out(missing: list[MissingKernel], processes: int) -> None:
 def _most_processes() -> int:
     if not (given := os.environ.get("NUMOE_COMPILE_PROCESSES")):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(max(cores - _SPARE_CORES, 0), _MOST_PROCESSES)
+        cores_allowed = min(cores, _container_limit("cpu.max"))
+        bytes_allowed = _container_limit("memory.max")
+        return int(max(min(cores_allowed - _SPARE_CORES, bytes_allowed / _BYTES_TO_A_PROCESS, _MOST_PROCESSES), 0))
     if not given.strip().isdecimal():
         raise ValueError(f"NUMOE_COMPILE_PROCESSES is {given!r}; it must be a whole number, 0 or more")
     return int(given)
 
 
-def _compile(request: Callable[[], Kernel]) -> None:
-    with suppress(Exception):
-        finished(request())
+def _container_limit(name: str) -> float:
+    """The file has a number or "max", and for cores also the period that the number is a share of."""
+    try:
+        limit, *period = map(int, (_CONTAINER / name).read_text().split())
+    except (OSError, ValueError):
+        return math.inf
+    return limit / math.prod(period)
+
+
+def _compile(request: bytes) -> None:
+    with suppress(Exception):  # It may be a kernel that only the caller's script defines.
+        finished(pickle.loads(request)())

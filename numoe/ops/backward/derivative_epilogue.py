@@ -148,7 +148,7 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
 
     @device_function
     def finish_blocks(by_hidden: tuple[Runs, ...], some: Words, row: _Row) -> None:
-        each(finish_block, by_hidden, each(load_block, some, row) if blocks_at_once else some, some, row)
+        each(finish_block, by_hidden, each(load_block, some, row) if blocks_at_once else Whole(some), some, row)
 
     @device_function
     def epilogue(

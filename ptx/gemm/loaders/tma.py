@@ -49,7 +49,7 @@ def weight_loader(config: GemmConfig) -> WeightLoader:
     wait_until_empty = pairs.empty_waiter(config)
     load_token_box = tma.box_loader(2, _destination(config))
     comes_by_tma = box_test(config)
-    fetch_scale, put_scale = _scale_carrier(config)
+    fetch_scale, put_scale = _scale_carrier(config) if float_scales else (nothing, nothing)
     arrivals = 1 + float_scales * len(boxes)
     find_atoms, copy_atoms = _atom_copier(config) if with_atoms else (nothing, nothing)
 
@@ -137,6 +137,10 @@ def _scale_carrier(config: GemmConfig) -> tuple[Operation, Operation]:
     boxes = config.panels * config.k_blocks
     stage_bits = config.stage_k_bytes.bit_length() - 1
     stages_at_once = WARP // boxes
+    if WARP % boxes or config.shape.stages < 2 or config.spec.split_k:
+        raise ValueError(
+            f"float scales need all of K, two stages and a depth that is a power of two, not {config.shape}"
+        )
 
     @device_function
     def fetch(scale: float, byte: int, tile: Tile, weights: Weights) -> float:

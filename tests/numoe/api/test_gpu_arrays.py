@@ -240,23 +240,26 @@ def test_a_repeated_call_follows_the_codes_and_scales_of_quantised_tokens(format
 
 
 @pytest.mark.parametrize(
-    ("format", "tactic", "count", "backward"),
+    ("format", "tactic", "count", "call"),
     [
-        ("fp8_block", "unsorted_fused", 1, False),
-        ("fp8_block", "unsorted", 1, False),
-        ("fp8_block", "narrow16", 40, False),
-        ("fp8_block", "wide", 1100, False),
-        ("mxfp4", "mixed", 48 * E // K, False),
-        ("bf16", "wide", 600, True),
+        ("fp8_block", "unsorted_fused", 1, "layer"),
+        ("fp8_block", "unsorted", 1, "layer"),
+        ("fp8_block", "unsorted", 1, "experts"),
+        ("fp8_block", "narrow16", 40, "layer"),
+        ("fp8_block", "wide", 1100, "layer"),
+        ("mxfp4", "mixed", 48 * E // K, "layer"),
+        ("bf16", "wide", 600, "backward"),
     ],
 )
-def test_ten_thousand_replays_beside_another_kernel_give_the_same_bits(format, tactic, count, backward):
+def test_ten_thousand_replays_beside_another_kernel_give_the_same_bits(format, tactic, count, call):
     """Two batches take turns with one scratch, so that a kernel which reads it too early finds the other's values."""
     from numoe.bench import capture
 
     def results(x, **options):
-        if not backward:
+        if call == "layer":
             return [layer(x, **options).view(torch.int16)]
+        if call == "experts":
+            return [numoe.fused_experts(x, layer.experts, *given_slots, **options).view(torch.int16)]
         gradients = layer.backward(x, x, **options)
         return [each.view(torch.int16) for each in (gradients.x, gradients.gate, gradients.up, gradients.down)]
 
@@ -266,6 +269,7 @@ def test_ten_thousand_replays_beside_another_kernel_give_the_same_bits(format, t
                 wrong.add_((ours != bits).sum())
 
     layer, wrong = small_layer(format, hidden=512, width=256), torch.zeros((), dtype=torch.int64, device="cuda")
+    given_slots = [*map(cuda, slots(count))]
     batches = [(x := cuda(tokens(count, 512, seed=seed)), results(x, backend="emulate")) for seed in range(2)]
     captured = capture(count_wrong)
     other_stream, square = torch.cuda.Stream(), torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")

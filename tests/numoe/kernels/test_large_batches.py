@@ -19,6 +19,7 @@ from numoe.engine import tensor_cores
 from numoe.ops.program import Program
 from numoe.ops.sigmoid_table import sigmoid_table
 from numoe.tactics.table import gemm_kernels
+from ptx.gemm.loaders.choice import weight_loader
 from ptx.instructions.memory import store_float_if
 from ptx.instructions.threads import sync_block, thread_index
 from ptx.language import from_bits
@@ -65,6 +66,13 @@ def test_a_pair_of_blocks_shares_weights_only_between_tall_tiles_of_one_group(ri
 @pytest.mark.parametrize(("tactic", "depth"), [("wide", 2208), ("narrow8", 4256)])
 def test_a_tile_has_more_scales_than_the_weight_warp_has_lanes(rig, tactic, depth):
     rig.check(Gemm(format="fp8_block", tactic=tactic, groups=(2, 1), columns=288, depth=depth, wild=False))
+
+
+@pytest.mark.parametrize("change", [{"depth": 384}, {"stages": 1}], ids=str)
+def test_a_tile_whose_scales_the_lanes_cannot_carry_is_refused(change):
+    config = gemm_kernels("sm_90", "fp8_block").tactics["narrow8"].config
+    with pytest.raises(ValueError, match="two stages and a depth that is a power of two"):
+        weight_loader(replace(config, shape=replace(config.shape, **change)))
 
 
 @on_hopper

@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
+from numoe.ops import missing_kernels
 from numoe.ops.compiled import KernelDefinition, compiled, compiled_as_is
 from numoe.ops.gemm import plain_kernel
 from numoe.ops.program import Program
@@ -66,6 +67,34 @@ def test_another_process_compiles_a_share_and_the_caller_whatever_is_still_missi
         program.launch(idle_kernel.__wrapped__("sm_90", name), 1, 0)
     assert [launch.kernel.name for launch in program.launches] == ["first", "second"]
     assert begun == (["first"] if cache == "kept" else ["first", "second"])
+
+
+def test_a_kernel_that_only_the_caller_knows_is_compiled_there_in_silence(monkeypatch, capfd):
+    def build(target, name):
+        return KernelDefinition(idle, 32, name)
+
+    local = compiled(build)
+    build.__module__, build.__qualname__ = "__main__", "kernel_of_a_script"
+    monkeypatch.setattr("__main__.kernel_of_a_script", of_a_script := compiled(build), raising=False)
+    monkeypatch.setenv("NUMOE_COMPILE_PROCESSES", "1")
+    program, names = Program(InterpretedDevice("sm_90")), ["a", "b", "c", "d"]
+    for kernel, name in zip((local, local, local, of_a_script), names, strict=True):
+        program.launch(kernel("sm_90", name), 1, 0)
+    assert [launch.kernel.name for launch in program.launches] == names
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("cores", "memory", "processes"),
+    [("max 100000", "max", 8), ("200000 100000", "max", 0), ("550000 100000", "max", 3), ("max 100000", 9 << 30, 2)],
+)
+def test_a_containers_limits_bound_the_processes(cores, memory, processes, monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text(f"{cores}\n")
+    (tmp_path / "memory.max").write_text(f"{memory}\n")
+    monkeypatch.delenv("NUMOE_COMPILE_PROCESSES")
+    monkeypatch.setattr(missing_kernels, "_CONTAINER", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert missing_kernels._most_processes() == processes
 
 
 def test_a_wrong_number_of_processes_is_named(monkeypatch):
