@@ -13,6 +13,7 @@ from ptx.targets import Target
 
 _AS_MANY_AS_FIT = 0  # Stages.
 _SLAB_BYTES_OF_SMALL_CODES = 112  # Of a row: codes of 6 bits, and their header.
+_DECODED_IN_PAIRS = "int4", "e2m1"  # Of bf16, where other families go through float32.
 _FEW_ROUTER_TOKENS = 128
 SCRATCH = "scratch"
 _EPILOGUE_BYTES = 32 * 1024  # All that four stages of the wide tile leave.
@@ -68,12 +69,12 @@ def _decoding_tiles(spec: GemmSpec) -> dict[str, TileShape]:
     narrowest = replace(_swapped(8, 64, deep, blocks_per_sm=3), by_warp=by_warp)
     deepest = replace(_swapped(8, 64, 2 * deep, blocks_per_sm=2), by_warp=by_warp)
     tiles = {"unsorted": narrowest, "unsorted_deep": deepest, "narrow8": narrowest, "narrow8_deep": deepest}
+    tiles["narrow16"] = replace(_swapped(16, 128, deep, blocks_per_sm=2), by_warp=by_warp)
     if by_warp:
-        narrow32 = replace(_swapped(32, 128, deep, blocks_per_sm=2), by_warp=True, row_step=8)
-        narrow48 = replace(_swapped(48, 256, slab), fragments=2, row_step=16)
-        wide = replace(narrow48, rows=_most_tokens(spec.packing))
-        return tiles | {"narrow16": narrow32, "narrow32": narrow32, "narrow48": narrow48, "wide": wide}
-    tiles["narrow16"] = _swapped(16, 128, deep, blocks_per_sm=2)
+        tiles["narrow32"] = narrow48 = replace(_swapped(48, 256, slab), fragments=2, row_step=16)
+        if spec.packing.family in _DECODED_IN_PAIRS:  # Other decoders leave no registers for 32 tokens' sums.
+            tiles["narrow16"] = tiles["narrow32"] = replace(tiles["narrow16"], rows=32, row_step=8)
+        return tiles | {"narrow48": narrow48, "wide": replace(narrow48, rows=_most_tokens(spec.packing))}
     tiles["wide"] = replace(_swapped(96, 192, slab), row_step=16)
     if spec.packing.family == "e2m1_to_e4m3":  # Only this decoder is quick enough for five warps to feed the tile.
         tiles["wide128"] = _hopper_wide(slab)
@@ -89,7 +90,7 @@ def _most_tokens(packing: Packing) -> int:
 
 def _is_light(packing: Packing) -> bool:
     """Whether its decoder takes few registers, and its codes little shared memory."""
-    return packing.family in ("int4", "e2m1") and packing.header_words <= 2
+    return packing.family in _DECODED_IN_PAIRS and packing.header_words <= 2
 
 
 def _tcgen05_tiles(spec: GemmSpec) -> dict[str, TileShape]:

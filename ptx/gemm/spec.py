@@ -21,7 +21,7 @@ class GemmSpec:
     promoted: whether each k-block's sum starts from zero, and is scaled and added to a float32 total.
     token_block_scales: whether the tokens have a float32 scale for each k-block.
     token_global_scales: whether the epilogue multiplies by a scale for each token, and by the weights' own.
-    weight_global_scales: whether it does so by the weights' alone. Only wide tiles need to be told.
+    weight_global_scales: whether it does so by the weights' alone. Swapped tiles of plain codes need not be told.
     result: the dtype that sums are rounded to.
     ragged: the axis that the groups cut. For "K", each group gives a whole [M, N], as a weight's gradient does.
     weight_major: "K", or "MN" for weights that are dense along N. Two such matrices follow each other along K.

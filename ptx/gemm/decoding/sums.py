@@ -15,7 +15,7 @@ from ptx.gemm.scheduler import Tile
 from ptx.gemm.tables import read_per_row
 from ptx.instructions.arithmetic import fma
 from ptx.instructions.threads import lane_index
-from ptx.language import Floats, Words, device_function, each, in_groups_of, int32, select
+from ptx.language import Floats, Words, device_function, each, float32, in_groups_of, int32, select
 
 _GROUP = 16  # Tokens that one branch skips.
 _TOKENS_OF_LANE = (0, 1, 8, 9)  # In such a group.
@@ -58,6 +58,7 @@ def finisher(config: GemmConfig, epilogue: DecodedEpilogue) -> tuple[Callable[..
     token_offsets = _TOKENS_OF_LANE[: group // 4]
     sums_by_token = by_token(config.shape.fragments, len(token_offsets))
     in_pairs = in_groups_of(2)
+    is_scaled = config.spec.weight_global_scales
 
     @device_function
     def place_of(row: int, tile: Tile, weights: Weights) -> tuple[int, int]:
@@ -69,6 +70,8 @@ def finisher(config: GemmConfig, epilogue: DecodedEpilogue) -> tuple[Callable[..
 
     @device_function
     def load_factor(row: int, tile: Tile, weights: Weights) -> float:
+        if not is_scaled:
+            return float32(1)
         matrix, column = place_of(row, tile, weights)
         table = select(matrix, weights.second.global_scales, weights.first.global_scales)
         return read_per_row(column, table, tile.expert, weights.columns, 1.0)

@@ -30,7 +30,7 @@ def takes(spec: GemmSpec) -> bool:
 def _registers(spec: GemmSpec, shape: TileShape) -> tuple[int, int] | None:
     """For tiles with many sums, by how many warpgroups share them."""
     if not shape.swap_ab:
-        return (224, 32) if spec.promoted and not spec.decoded else (216, 40)
+        return (216, 40) if spec.decoded or spec.ragged == "K" else (224, 32)  # Those ask more of the producers.
     warpgroups = shape.columns // (_WARPGROUP_ROWS * shape.fragments)
     return {2: (216, 40), 3: (136, 32)}.get(warpgroups) if shape.fragments * shape.rows > 64 else None
 
@@ -62,5 +62,5 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
         chunk_rows=shape.rows if in_place else min(shape.row_step, _WARPGROUP_ROWS),
         async_reads=not shape.by_warp,
         maps_tokens=loader == "tma" and not shape.swap_ab and not in_place,
-        early_terms=warps.registers is None,
+        early_terms=warps.registers is None and shape.row_step == shape.rows,
     )

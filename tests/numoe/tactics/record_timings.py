@@ -40,6 +40,7 @@ TOKENS = {
 FOUR_BIT = (  # As the entries of the table of kernels are named.
     *((format, SHAPES[name]) for format in ("mxfp4", "mxfp4+fp8_block") for name in ("qwen3", "gpt-oss-3072")),
     *(("int4_g128", SHAPES[name]) for name in ("qwen3", "deepseek")),
+    *zip(("mxfp4+fp8_block", "nvfp4", "int4_g128"), HELD_OUT[2:], strict=True),
 )
 OTHER_TOKENS = *TOKENS["bf16"][:-1], 2048, 4096
 STUDIED = "qwen3", "granite"  # These also run at each of these means, under each routing.
@@ -89,7 +90,7 @@ def measure(shape: Shape, format: str, device: str = "cuda") -> Iterator[dict]:
                     times[name] = round(graphs.time_us(numoe_call(inputs, tactic=name), replays), 1)
                 except (ValueError, RuntimeError) as error:
                     print(f"{shape.name} {format} T={tokens} {name}: {str(error)[:100]}")
-        case = {"series": series, "shape": asdict(shape), "fitted": shape in FITTED, "format": format}
+        case = {"series": series, "shape": asdict(shape), "fitted": shape not in HELD_OUT + UNSEEN, "format": format}
         yield case | {"tokens": tokens, "routing": routing, "us": times, "rows": rows.tolist()}
 
 
