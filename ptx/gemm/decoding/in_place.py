@@ -1,6 +1,6 @@
 """Decodes a landed stage where it lies, so that the wide tile finds E4M3 weights there.
 
-Each strip's record arrives at the start of the room that its rows will take. A warp reads all of it, and then writes.
+Each strip's record arrives at the start of the room that its rows will take. A warp reads it before it writes there.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,13 @@ from ptx.instructions.operand_types import SWIZZLE_BYTES
 from ptx.instructions.threads import lane_index, sync_warp
 from ptx.language import device_function, each, int32
 
-_FIRST_ROWS = tuple(range(0, STRIP_ROWS, 8))  # Each quad of a warp has one of eight rows.
+# A warp takes eight rows at a time, one for each quad. The last eight lie past the record, and need not wait.
+_OTHER_ROWS, _LAST_ROWS = (0, 8, 16), 24
 
 
 def stage_decoder(config: GemmConfig) -> Callable[[Stage, int], int]:
     """`strip = decode(stage, strip)`: the helpers take the strips in turn, and one stage's follow the last's."""
-    assert config.spec.packing is not None
+    assert config.spec.packing is not None and config.spec.packing.record_bytes <= _LAST_ROWS * SWIZZLE_BYTES
     load_row, decode_row = row_loader(config.spec.packing), decoder_of(config.spec.packing)
     strips = config.shape.columns // STRIP_ROWS
 
@@ -41,9 +42,10 @@ def stage_decoder(config: GemmConfig) -> Callable[[Stage, int], int]:
     def decode(stage: Stage, strip: int) -> int:
         while strip < strips:
             room = int32(stage.operands() + strip * config.strip_bytes)
-            rows = each(load, _FIRST_ROWS, room)
+            store(_LAST_ROWS, load(_LAST_ROWS, room), room)
+            rows = each(load, _OTHER_ROWS, room)
             sync_warp()
-            each(store, _FIRST_ROWS, rows, room)
+            each(store, _OTHER_ROWS, rows, room)
             strip = int32(strip + config.warps.helpers)
         return int32(strip - strips)
 
