@@ -20,7 +20,7 @@ RECIPES = {"default": None, "bf16": numoe.Recipe(activations="bf16")}
 
 def matrices(rows, columns, format):
     """Every expert has its own copy of one matrix, which saves quantising them all."""
-    one = numoe.quantize(torch.randn(1, rows, columns) * columns**-0.5, format)
+    one = numoe.quantize(torch.randn(1, rows, columns) * columns**-0.5, format, backend="emulate")
     return numoe.Quantized(one.data.cuda().repeat(EXPERTS, 1, 1), None, format)
 
 

@@ -113,8 +113,12 @@ def test_a_tile_of_any_height_takes_an_instruction_that_holds_it(where, recipe):
     Gemm(format="mxfp4", recipe=recipe, tactic="wide", groups=groups, columns=32, depth=160).check(where, "sm_90")
 
 
-W4A8_TACTICS = numoe.tactics.names("sm_90", "mxfp4", recipe=FP8)
-W4A8 = [(format, tactic) for tactic in W4A8_TACTICS for format in ("mxfp4", "uint4_g32", "int4_g128")]
+W4A8 = [
+    (format, tactic)
+    for tactic in numoe.tactics.names("sm_90", "mxfp4", recipe=FP8)
+    for format in ("mxfp4", "uint4_g32", "int4_g128")
+    if tactic in numoe.tactics.names("sm_90", format, recipe=FP8)
+]
 
 
 @pytest.mark.parametrize(("where", "format", "tactic"), on_both(W4A8, in_ci=2))

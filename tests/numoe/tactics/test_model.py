@@ -35,6 +35,12 @@ def test_choices_are_near_the_best_on_the_standard_cases(losses):
     assert len(losses["standard cases"]) == 12 and max(losses["standard cases"]) < 0.035
 
 
+def test_choices_are_near_the_best_for_four_bit_weights():
+    cases = fit_model.read(fit_model.RECORDED.with_name("h100_four_bit.jsonl"))[1]
+    losses = [case.loss(fit_model.rules(H100)["Poisson count"](case)) for case in cases]
+    assert len(losses) == 117 and np.mean(losses) < 0.02 and max(losses) < 0.14
+
+
 # Means on both sides of each change of method, and of a tile's edge.
 @pytest.mark.parametrize("mean", [0.01, 1, 15.5, 63.9, 64, 127, 129, 250, 4000, 20000])
 @pytest.mark.parametrize("tile_rows", [8, 16, 128])

@@ -41,7 +41,10 @@ FAULTS = {
     "results stored far away": (replacing(r"(st\.global\S*\s+\[%\w+)", r"\1+0x1000000"), "out of bounds"),
     "results stored askew": (replacing(r"(st\.global\S*\s+\[%\w+)", r"\1+1"), "misaligned"),
     "scales never copied": (removing("cp.async.ca"), "never written"),
-    "header not released": (replacing(r"\bmbarrier\.arrive(\.expect_tx|(?=\.shared::cta))", r"\g<0>.relaxed.cta"), "race"),
+    "header not released": (
+        replacing(r"\bmbarrier\.arrive(\.expect_tx|(?=\.shared::cta))", r"\g<0>.relaxed.cta"),
+        "race",
+    ),
     "no barrier after set-up": (removing("bar.sync"), "race", "never written"),
     "no wait for the product": (removing("wgmma.wait_group"), "used before its wait"),
     "arrival before the copies land": (
