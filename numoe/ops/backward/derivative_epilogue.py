@@ -92,8 +92,9 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
     table = sigmoid_table(config) if activation == "silu" else None
     formulas = derivatives_of(activation)
     value_of, slope_by_gate, slope_by_up = (activation_function(each, table and table.look_up) for each in formulas)
-    # Whose gate and up are loaded together. Longer formulas leave registers for only one run's.
-    blocks_at_once = 0 if activation != "silu" else 2 if config.mainloop == "wgmma" else 1
+    # Whose gate and up are loaded together. Longer formulas, and fp16 before Hopper, leave registers for one run's.
+    is_crowded = activation != "silu" or (config.spec.result == "float16" and not config.target.specific)
+    blocks_at_once = 0 if is_crowded else 2 if config.mainloop == "wgmma" else 1
     pair_columns = 2 * config.panel_columns
     blocks, size = range(0, pair_columns, PARTIAL_COLUMNS), max(blocks_at_once, 1)
     groups = tuple(tuple(blocks[first : first + size]) for first in range(0, len(blocks), size))
