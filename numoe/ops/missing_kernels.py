@@ -37,6 +37,7 @@ class MissingKernel(PendingKernel):
 
 
 def begin_together(kernels: Iterable[Kernel]) -> None:
+    """The slowest should come first. The caller takes that one, while the other processes still start."""
     missing = [each for each in dict.fromkeys(kernels) if isinstance(each, MissingKernel) and not each.is_begun]
     if len(missing) > 1 and (processes := min(len(missing) - 1, _most_processes())):
         _share_out(missing, processes)
@@ -51,6 +52,7 @@ def _share_out(missing: list[MissingKernel], processes: int) -> None:
         for kernel in share:
             with suppress(pickle.PicklingError, AttributeError):  # A local function's kernel is left to the caller.
                 worker.call(_compile, pickle.dumps(kernel.request), timeout=_MOST_SECONDS)
+        worker.close()  # That takes a while too, so it should not be left until the last has ended.
 
     own, *shares = (missing[first :: processes + 1] for first in range(processes + 1))
     with ThreadPoolExecutor(processes) as threads, ExitStack() as workers:

@@ -48,7 +48,8 @@ class Program:
     @property
     def launches(self) -> list[Launch]:
         """Compiles the kernels that are missing, even those with no blocks to run."""
-        begin_together(launch.kernel for launch in self._launches)
+        # The more shared memory, the larger the tile, and the longer its kernel takes to compile.
+        begin_together(launch.kernel for launch in sorted(self._launches, key=lambda launch: -launch.shared_bytes))
         ready = [launch._replace(kernel=finished(launch.kernel)) for launch in self._launches]
         return [launch for launch in ready if launch.blocks]
 

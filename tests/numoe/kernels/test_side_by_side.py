@@ -51,7 +51,7 @@ def test_a_kernel_is_assembled_while_the_next_compiles(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("cache", ["kept", "not kept"])
-def test_another_process_compiles_a_share_and_the_caller_whatever_is_still_missing(cache, monkeypatch, tmp_path):
+def test_the_caller_compiles_the_largest_kernel_and_whatever_another_process_leaves(cache, monkeypatch, tmp_path):
     begun, begin_kernel = [], compiler.begin_kernel
 
     def note(**definition):
@@ -63,10 +63,10 @@ def test_another_process_compiles_a_share_and_the_caller_whatever_is_still_missi
     monkeypatch.setenv("NUMOE_COMPILE_PROCESSES", "1")
     monkeypatch.setattr("numoe.ops.compiled.begin_kernel", note)
     program = Program(InterpretedDevice("sm_90"))
-    for name in "first", "second":
-        program.launch(idle_kernel.__wrapped__("sm_90", name), 1, 0)
-    assert [launch.kernel.name for launch in program.launches] == ["first", "second"]
-    assert begun == (["first"] if cache == "kept" else ["first", "second"])
+    for name, shared_bytes in ("small", 0), ("large", 1024):
+        program.launch(idle_kernel.__wrapped__("sm_90", name), 1, 0, shared_bytes=shared_bytes)
+    assert [launch.kernel.name for launch in program.launches] == ["small", "large"]
+    assert begun == (["large"] if cache == "kept" else ["large", "small"])
 
 
 def test_a_kernel_that_only_the_caller_knows_is_compiled_there_in_silence(monkeypatch, capfd):
