@@ -266,8 +266,13 @@ def _top_k(choice: RouteChoice, keys: int) -> int:
     return chosen
 
 
-@device_function
-def route_token(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, token: int, keys: int) -> None:
+@compiled_as_is(THREADS, "route")
+def _route(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, tokens: int) -> None:
+    let_next_kernel_start()
+    token, keys = place_of_token(choice)
+    if token >= tokens:
+        return
+    wait_for_previous_kernel()
     lane = lane_index()
     scores = int32(keys + 4 * choice.experts)
     divisor = score(logits, token, choice, keys, scores)
@@ -282,15 +287,6 @@ def route_token(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoic
     chosen = _top_k(choice, keys)
     store_int_if(choice.ids + 4 * (token * choice.top_k + lane), chosen, lane < choice.top_k)
     write_weight(divide(load_shared_float(scores + 4 * chosen), divisor), token, choice)
-
-
-@compiled_as_is(THREADS, "route")
-def _route(logits: SegmentedLogits, bias: StridedMatrix, choice: RouteChoice, tokens: int) -> None:
-    let_next_kernel_start()
-    token, keys = place_of_token(choice)
-    if token < tokens:
-        wait_for_previous_kernel()
-        route_token(logits, bias, choice, token, keys)
 
 
 @compiled_as_is(THREADS, "add_segments")

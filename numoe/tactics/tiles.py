@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ptx.gemm.config import GemmConfig, Loader, TileShape
-from ptx.gemm.decoders.packing import Packing
+from ptx.gemm.decoders.packing import SLAB, Packing
 from ptx.gemm.mainloops import configure, mainloop_for, with_most_stages
 from ptx.gemm.spec import GemmSpec
 from ptx.targets import Target
@@ -41,8 +41,8 @@ def _wide(rows: int, columns: int, depth: int, stages: int = _AS_MANY_AS_FIT) ->
 def _wgmma_tiles(spec: GemmSpec) -> dict[str, TileShape]:
     """With two blocks on a multiprocessor, the next GEMM fetches its first weights while the last tiles still run."""
     k_block = spec.k_block
-    if spec.decoded:
-        return _decoding_tiles(spec)
+    if spec.packing:
+        return _tiles_decoding_to_fp8(spec.packing) if spec.promoted else _tiles_decoding_to_bf16(spec.packing)
     return {
         "unsorted": _swapped(8, 64, 4 * k_block, blocks_per_sm=2, stages=3),
         "unsorted_deep": _swapped(8, 64, 4 * k_block, stages=6),
@@ -57,27 +57,40 @@ def _hopper_wide(k_block: int) -> TileShape:
     return replace(_wide(128, 256, k_block, stages=4), epilogue_bytes=_EPILOGUE_BYTES)
 
 
-def _decoding_tiles(spec: GemmSpec) -> dict[str, TileShape]:
-    """Only the M side comes from registers, so most have swap-AB. With few tokens, many warps hide each other's waits.
+def _narrowest_decoding_tiles(packing: Packing, by_warp: bool) -> dict[str, TileShape]:
+    """Only the M side comes from registers, so they have swap-AB. Many warps hide each other's waits."""
+    depth = _decoding_depth(packing)
+    narrowest = replace(_swapped(8, 64, depth, blocks_per_sm=3), by_warp=by_warp)
+    deepest = replace(_swapped(8, 64, 2 * depth, blocks_per_sm=2), by_warp=by_warp)
+    return {"unsorted": narrowest, "unsorted_deep": deepest, "narrow8": narrowest, "narrow8_deep": deepest}
 
-    Wider codes get shallower stages, so that as many fit. FP8's partial sums leave no registers for two fragments.
-    """
-    assert spec.packing is not None
-    slab = spec.k_block
-    deep = 2 * slab if spec.packing.row_bytes <= _SLAB_BYTES_OF_SMALL_CODES else slab
-    by_warp = not spec.promoted  # FP8's sums differ between `mma.sync` and `wgmma`.
-    narrowest = replace(_swapped(8, 64, deep, blocks_per_sm=3), by_warp=by_warp)
-    deepest = replace(_swapped(8, 64, 2 * deep, blocks_per_sm=2), by_warp=by_warp)
-    tiles = {"unsorted": narrowest, "unsorted_deep": deepest, "narrow8": narrowest, "narrow8_deep": deepest}
-    tiles["narrow16"] = replace(_swapped(16, 128, deep, blocks_per_sm=2), by_warp=by_warp)
-    if by_warp:
-        tiles["narrow32"] = narrow48 = replace(_swapped(48, 256, slab), fragments=2, row_step=16)
-        if spec.packing.family in _DECODED_IN_PAIRS:  # Other decoders leave no registers for 32 tokens' sums.
-            tiles["narrow16"] = tiles["narrow32"] = replace(tiles["narrow16"], rows=32, row_step=8)
-        return tiles | {"narrow48": narrow48, "wide": replace(narrow48, rows=_most_tokens(spec.packing))}
-    tiles["wide"] = replace(_swapped(96, 192, slab), row_step=16)
-    if spec.packing.family == "e2m1_to_e4m3":  # Only this decoder is quick enough for five warps to feed the tile.
-        tiles["wide128"] = _hopper_wide(slab)
+
+def _decoding_depth(packing: Packing) -> int:
+    """Wider codes get shallower stages, so that as many fit."""
+    return 2 * SLAB if packing.row_bytes <= _SLAB_BYTES_OF_SMALL_CODES else SLAB
+
+
+def _tiles_decoding_to_bf16(packing: Packing) -> dict[str, TileShape]:
+    narrow48 = replace(_swapped(48, 256, SLAB), fragments=2, row_step=16)
+    narrow = replace(_swapped(16, 128, _decoding_depth(packing), blocks_per_sm=2), by_warp=True)
+    narrow32 = replace(narrow, rows=32, row_step=8)
+    holds_32 = packing.family in _DECODED_IN_PAIRS  # Other decoders leave no registers for 32 tokens' sums.
+    return _narrowest_decoding_tiles(packing, by_warp=True) | {
+        "narrow16": narrow32 if holds_32 else narrow,
+        "narrow32": narrow32 if holds_32 else narrow48,
+        "narrow48": narrow48,
+        "wide": replace(narrow48, rows=_most_tokens(packing)),
+    }
+
+
+def _tiles_decoding_to_fp8(packing: Packing) -> dict[str, TileShape]:
+    """FP8's sums differ between `mma.sync` and `wgmma`, and its partial sums leave no registers for two fragments."""
+    tiles = _narrowest_decoding_tiles(packing, by_warp=False) | {
+        "narrow16": _swapped(16, 128, _decoding_depth(packing), blocks_per_sm=2),
+        "wide": replace(_swapped(96, 192, SLAB), row_step=16),
+    }
+    if packing.family == "e2m1_to_e4m3":  # Only this decoder is quick enough for five warps to feed the tile.
+        tiles["wide128"] = _hopper_wide(SLAB)
     return tiles
 
 

@@ -140,12 +140,11 @@ class GemmConfig(Static):
 
     @property
     def decodes_in_registers(self) -> bool:
-        return self.spec.decoded and self.shape.swap_ab
+        return decodes_in_registers(self.spec, self.shape)
 
     @property
     def decodes_in_place(self) -> bool:
-        """Whether the helpers decode each stage in shared memory."""
-        return self.spec.decoded and not self.shape.swap_ab
+        return decodes_in_place(self.spec, self.shape)
 
     @property
     def strip_bytes(self) -> int:
@@ -190,6 +189,15 @@ class GemmConfig(Static):
         return ceil_div(ceil_div(columns, self.panel_columns) * (2 if gated else 1), self.panels)
 
 
+def decodes_in_registers(spec: GemmSpec, shape: TileShape) -> bool:
+    return spec.decoded and shape.swap_ab
+
+
+def decodes_in_place(spec: GemmSpec, shape: TileShape) -> bool:
+    """Whether the helpers decode each stage in shared memory."""
+    return spec.decoded and not shape.swap_ab
+
+
 def scale_words(spec: GemmSpec, shape: TileShape) -> int:
     return ceil_div(shape.depth, spec.block * WORD_SCALES) if spec.block_scaled else 0
 
@@ -202,7 +210,7 @@ def token_warps(shape: TileShape) -> int:
 def shared_layout(spec: GemmSpec, shape: TileShape, **fields: int) -> SharedLayout:
     """`fields` are the mainloop's own."""
     weight_bytes = ceil_div(shape.columns * shape.depth * spec.weight_bits, 8)
-    if spec.packing is not None and shape.swap_ab:
+    if spec.packing and decodes_in_registers(spec, shape):
         weight_bytes = round_up(shape.columns * ceil_div(shape.depth, SLAB) * spec.packing.row_bytes, TILE_ALIGNMENT)
     token_bytes = ceil_div(shape.rows * shape.depth * spec.token_bits, 8)
     return SharedLayout(stages=shape.stages, weight_bytes=weight_bytes, token_bytes=token_bytes, **fields)

@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     rows: int  # 0 after a block's last tile.
     first_row: int
     column_tile: int
-    expert: int
+    expert: int  # Groups that cut K have none, and announce the length of their K here.
     group: int
     alone: bool  # Whether no other tile of the group reads these weights.
     shares_weights: bool  # Whether the cluster's other block needs them at the same time.

@@ -92,12 +92,12 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
     table = sigmoid_table(config) if activation == "silu" else None
     formulas = derivatives_of(activation)
     value_of, slope_by_gate, slope_by_up = (activation_function(each, table and table.look_up) for each in formulas)
-    # Whose gate and up are loaded together. Longer formulas, and fp16 before Hopper, leave registers for one run's.
-    is_crowded = activation != "silu" or (config.spec.result == "float16" and not config.target.specific)
-    blocks_at_once = 0 if is_crowded else 2 if config.mainloop == "wgmma" else 1
+    # Longer formulas, and fp16 before Hopper, leave registers for only one run's gate and up.
+    loads_ahead = activation == "silu" and (config.spec.result != "float16" or config.target.specific)
+    blocks_at_once = 2 if loads_ahead and config.mainloop == "wgmma" else 1
     pair_columns = 2 * config.panel_columns
-    blocks, size = range(0, pair_columns, PARTIAL_COLUMNS), max(blocks_at_once, 1)
-    groups = tuple(tuple(blocks[first : first + size]) for first in range(0, len(blocks), size))
+    blocks = range(0, pair_columns, PARTIAL_COLUMNS)
+    groups = tuple(tuple(blocks[first : first + blocks_at_once]) for first in range(0, len(blocks), blocks_at_once))
     by_group = arrangement([list(map(_sums_of_block, group)) for group in groups])
 
     @device_function
@@ -136,7 +136,7 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
 
     @device_function
     def finish_block(by_hidden: Runs, kept: Whole, block: int, row: _Row) -> None:
-        if blocks_at_once:
+        if loads_ahead:
             total = fold(finish_run, float32(0), by_hidden, kept.items, _RUNS_OF_A_BLOCK, block, row)
         else:
             total = fold(load_and_finish_run, float32(0), by_hidden, _RUNS_OF_A_BLOCK, block, row)
@@ -149,7 +149,7 @@ def derivative_epilogue(config: GemmConfig, activation: ResolvedActivation) -> E
 
     @device_function
     def finish_blocks(by_hidden: tuple[Runs, ...], some: Words, row: _Row) -> None:
-        each(finish_block, by_hidden, each(load_block, some, row) if blocks_at_once else Whole(some), some, row)
+        each(finish_block, by_hidden, each(load_block, some, row) if loads_ahead else Whole(some), some, row)
 
     @device_function
     def epilogue(

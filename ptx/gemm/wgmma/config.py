@@ -9,6 +9,7 @@ from ptx.gemm.config import (
     Loader,
     TileShape,
     WarpRoles,
+    decodes_in_place,
     float_scale_bytes,
     shared_layout,
     token_warps,
@@ -42,7 +43,7 @@ def configure(target: Target, spec: GemmSpec, shape: TileShape, loader: Loader) 
     tail = {"tail_bytes": spec.packing.table_bytes if spec.packing else 0}
     if shape.epilogue_bytes:
         tail = {"tail_bytes": shape.epilogue_bytes, "tail_alignment": TILE_ALIGNMENT}
-    in_place = spec.decoded and not shape.swap_ab
+    in_place = decodes_in_place(spec, shape)
     warps = WarpRoles(
         consumers=(shape.columns if shape.swap_ab else shape.rows) // (FRAGMENT_ROWS * shape.fragments),
         token_warps=_FEWEST_TOKEN_WARPS if shape.by_warp or in_place else token_warps(shape),
