@@ -3,7 +3,7 @@
 from emulate.activations.elementary import EXP_COEFFICIENTS, EXP_LIMIT, LN_2, LOG2_E, RECIPROCAL_SEED, ROUNDER
 from ptx.instructions.arithmetic import add, fma, maximum, minimum_number, multiply, negative, subtract
 from ptx.instructions.threads import exchange
-from ptx.language import Operation, bits_of, device_function, float32, fold, from_bits, select
+from ptx.language import bits_of, device_function, float32, fold, from_bits, select
 
 _LEADING = EXP_COEFFICIENTS[0]
 _OTHERS = EXP_COEFFICIENTS[1:]
@@ -46,16 +46,10 @@ def sigmoid(x: float) -> float:
     return select(x == x, _sigmoid_above_limit(maximum(x, -EXP_LIMIT)), x)
 
 
-def swiglu_by(sigmoid_of: Operation | None) -> Operation:
-    """`swiglu(gate, up)`, with the sigmoid computed or by a faster way to the same bits."""
-    sigmoid_of = sigmoid_of or _sigmoid_above_limit
-
-    @device_function
-    def swiglu(gate: float, up: float) -> float:
-        gate = maximum(gate, -EXP_LIMIT)
-        return multiply(multiply(gate, sigmoid_of(gate)), up)
-
-    return swiglu
+@device_function
+def swiglu(gate: float, up: float) -> float:
+    gate = maximum(gate, -EXP_LIMIT)
+    return multiply(multiply(gate, _sigmoid_above_limit(gate)), up)
 
 
 @device_function

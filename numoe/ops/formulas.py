@@ -50,8 +50,8 @@ def activation_function(activation: ResolvedActivation, bf16_sigmoid: Operation 
     other, and that a NaN also reaches by another way.
     """
     if not isinstance(activation, Formula):
-        assert activation == "silu"
-        return elementary.swiglu_by(bf16_sigmoid)
+        assert activation == "silu" and bf16_sigmoid is None
+        return elementary.swiglu
 
     def emit(context: Any, builder: Any, values: Sequence[Any]) -> Any:
         def emitter(operation: Operation) -> Any:

@@ -16,7 +16,7 @@ from ptx.device import Pointer
 from ptx.gemm.arguments import Indices
 from ptx.gemm.tables import read_index
 from ptx.instructions.arithmetic import UNPACK, fma, lowest_bit, quotient
-from ptx.instructions.memory import load_4_words_if, load_float_if
+from ptx.instructions.memory import load_float_if, stream_4_words_if
 from ptx.instructions.threads import (
     WARP,
     ballot,
@@ -89,8 +89,9 @@ def _without_lowest(slots: int, index: int, count: int) -> int:
 
 @device_function
 def _fetch_run(offset: int, address: int, columns_left: int) -> Words:
+    """Rows that have been read must not push out of L2 those that GEMM 2 left there."""
     zero = int32(0)
-    return load_4_words_if((zero, zero, zero, zero), address + 2 * offset, offset < columns_left)
+    return stream_4_words_if((zero, zero, zero, zero), address + 2 * offset, offset < columns_left)
 
 
 @device_function

@@ -1,29 +1,61 @@
-"""The sigmoid of a bf16 number, looked up in shared memory. A block fills the table with `elementary.sigmoid` itself.
+"""The sigmoid of bf16 numbers, looked up in shared memory. A block fills the table with `elementary.sigmoid` itself.
 
-The sigmoid is constant below 2^-25 and from 2^7 on, in magnitude. Between lie 32 exponents, so a number's low 12 bits
-and its sign name its entry.
+The sigmoid is constant below 2^-23 and beyond 87, in magnitude. Times 2^-102, the numbers up to 87 have exponents below
+32, and the tiny ones are subnormal. So the product's low 12 bits and its sign name an entry. Most of the steps take two
+numbers at once.
 """
 
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+import ml_dtypes
+import numpy as np
+
+from emulate.activations.elementary import EXP_LIMIT
 from numoe.ops.elementary import sigmoid
 from ptx.gemm.config import GemmConfig
-from ptx.instructions.arithmetic import larger_magnitude, pick_bytes, smaller_magnitude
+from ptx.instructions.arithmetic import (
+    bf16_pair_clamp,
+    bf16_pair_maximum,
+    bf16_pair_product,
+    dot_of_halves,
+    multiply,
+    pack_bf16,
+    pick_bytes,
+    unpack_bf16,
+)
 from ptx.instructions.memory import look_up_float, store_shared_float
 from ptx.instructions.threads import thread_index
 from ptx.language import Operation, bits_of, device_function, from_bits, int32, shared_memory
 
-LEAST_BITS = 127 - 25 << 7
-MAGNITUDES = 1 << 12
-_TABLE_BYTES = 4 * 2 * MAGNITUDES
-_HIGH_HALF_TWICE = 0x3232
+_MAGNITUDES = 1 << 12
+_TABLE_BYTES = 4 * 2 * _MAGNITUDES
+_LOST_EXPONENTS = 102
+_SIGN_OF_EACH_HALF = 0xBB99  # In all its bits.
+_BYTES_OF_LOW_ENTRY, _BYTES_OF_HIGH_ENTRY = 4, 4 << 8
+
+
+def _twice(bits: int) -> int:
+    return int(np.array([bits, bits], np.uint16).view(np.int32)[0])
+
+
+_LIMITS, _LOWER_LIMITS, _FACTORS = (
+    _twice(ml_dtypes.bfloat16(number).view(np.uint16)) for number in (EXP_LIMIT, -EXP_LIMIT, 2.0**-_LOST_EXPONENTS)
+)
+_MOVED_SIGNS = _twice(0x8000 | _MAGNITUDES)
 
 
 class SigmoidTable(NamedTuple):
     fill: Callable[[], None]  # For all the block's threads.
     look_up: Operation  # Gives some number for a NaN.
+    silu_of_two: Operation  # Rounds two float32 values to bf16 first.
+
+
+@device_function
+def _entries_of(pair: int) -> int:
+    pair = bf16_pair_clamp(pair, _LIMITS)
+    return int32(bf16_pair_product(pair, _FACTORS) ^ pick_bytes(pair, 0, _SIGN_OF_EACH_HALF) & _MOVED_SIGNS)
 
 
 @cache
@@ -34,16 +66,24 @@ def sigmoid_table(config: GemmConfig) -> SigmoidTable | None:
 
     @device_function
     def fill() -> None:
-        for entry in range(thread_index(), 2 * MAGNITUDES, config.warps.threads):
-            magnitude = LEAST_BITS + ((entry >> 1) - LEAST_BITS & MAGNITUDES - 1)
-            value = sigmoid(from_bits(entry << 31 | magnitude << 16))
+        for entry in range(thread_index(), 2 * _MAGNITUDES, config.warps.threads):
+            magnitude = (entry & _MAGNITUDES - 1) + (_LOST_EXPONENTS << 7)
+            value = sigmoid(from_bits(entry // _MAGNITUDES << 31 | magnitude << 16))
             store_shared_float(shared_memory() + config.shared.tail + 4 * entry, value)
 
     @device_function
-    def look_up(x: float) -> float:
-        x = larger_magnitude(x, from_bits(LEAST_BITS << 16))
-        bits = bits_of(smaller_magnitude(x, from_bits(LEAST_BITS + MAGNITUDES - 1 << 16)))
-        offset = int32(pick_bytes(bits, 0, _HIGH_HALF_TWICE) >> 13 & _TABLE_BYTES - 4)  # The sign comes round.
-        return look_up_float(shared_memory() + config.shared.tail + offset)
+    def read(entries: int, which: int) -> float:
+        return look_up_float(dot_of_halves(entries, which, shared_memory() + config.shared.tail))
 
-    return SigmoidTable(fill, look_up)
+    @device_function
+    def look_up(x: float) -> float:
+        return read(_entries_of(bits_of(x)), _BYTES_OF_HIGH_ENTRY)
+
+    @device_function
+    def silu_of_two(first: float, second: float) -> tuple[float, float]:
+        pair = bf16_pair_maximum(pack_bf16(first, second), _LOWER_LIMITS)
+        entries = _entries_of(pair)
+        low, high = unpack_bf16(pair)
+        return multiply(low, read(entries, _BYTES_OF_LOW_ENTRY)), multiply(high, read(entries, _BYTES_OF_HIGH_ENTRY))
+
+    return SigmoidTable(fill, look_up, silu_of_two)

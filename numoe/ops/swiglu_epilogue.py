@@ -9,16 +9,16 @@ from numoe.ops.block_scales import block_writer, has_byte_scales
 from numoe.ops.elementary import maximum_across
 from numoe.ops.formulas import activation_function
 from numoe.ops.fragments import FloatRun
-from numoe.ops.sigmoid_table import sigmoid_table
+from numoe.ops.sigmoid_table import SigmoidTable, sigmoid_table
 from numoe.ops.values import fp8_scale, largest_magnitude, run_rounder, saturating_writer, saturator, write_fp8_run
 from ptx.gemm.arguments import Results, Weights
 from ptx.gemm.config import GemmConfig
 from ptx.gemm.epilogues import DecodedEpilogue, Epilogue, HookedEpilogue, WideEpilogue, plain_stores, run_offsets
 from ptx.gemm.fragments import RUN, Runs, gate_and_up_pairs
-from ptx.instructions.arithmetic import PACK, maximum
+from ptx.instructions.arithmetic import PACK, maximum, multiply
 from ptx.instructions.memory import store_float_if, store_half_if, store_int_if
 from ptx.instructions.threads import lane_index
-from ptx.language import Floats, Operation, device_function, each, float32, fold, int32, select
+from ptx.language import Floats, device_function, each, evens, flatten, float32, fold, int32, odds, select
 
 _ACROSS_QUAD = (2, 1)
 
@@ -46,19 +46,28 @@ def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActi
     spec = config.spec
     is_crowded = (keeps and spec.promoted) or (config.mainloop == "tcgen05" and spec.weight_global_scales)
     has_registers = activation == "silu" and not is_crowded
-    epilogue = _activating(config, format, activation_function(activation, table and table.look_up), has_registers)
+    epilogue = _activating(config, format, _activator(config, activation, table), has_registers)
     if keeps:
         epilogue = _keeping(config, epilogue)
     return HookedEpilogue(epilogue, start=table.fill) if table else epilogue
 
 
-def _activating(config: GemmConfig, format: Format, function: Operation, has_registers: bool) -> Epilogue:
+def _activator(config: GemmConfig, activation: ResolvedActivation, table: SigmoidTable | None) -> _Activate:
     rounded = run_rounder(config.spec.result)
+    function = table.silu_of_two if table else activation_function(activation)
 
     @device_function
-    def activate(gate: FloatRun, up: FloatRun) -> FloatRun:
+    def by_formula(gate: FloatRun, up: FloatRun) -> FloatRun:
         return each(function, rounded(gate), rounded(up))
 
+    @device_function
+    def by_table(gate: FloatRun, up: FloatRun) -> FloatRun:
+        return each(multiply, flatten(each(function, evens(gate), odds(gate))), rounded(up))
+
+    return by_table if table else by_formula
+
+
+def _activating(config: GemmConfig, format: Format, activate: _Activate, has_registers: bool) -> Epilogue:
     if config.decodes_in_registers:
         return _neighbours_to_16_bits(config, format, activate)
     if has_byte_scales(format):

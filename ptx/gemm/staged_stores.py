@@ -41,9 +41,11 @@ def _copy_rows(buffer: int, results: Results, byte: int, first_row: int, part: i
     """TMA would also write the rows after a group's last."""
     within = int32(16 * (lane_index() & 15))
     address = results.address + part * results.part_stride + first_row * results.row_stride + byte + within
-    for row in range(lane_index() >> 4, rows, 2):
-        words = load_shared_4_ints(_place(buffer, int32(row), within))
+    row = int32(lane_index() >> 4)
+    while row < rows:
+        words = load_shared_4_ints(_place(buffer, row, within))
         store_4_words_if(address + row * results.row_stride, words, byte + within < row_bytes)
+        row = int32(row + 2)
 
 
 def _buffer_filler(config: GemmConfig) -> Callable[[WideFragment, int], None]:

@@ -13,12 +13,9 @@ maximum = instruction("max.NaN.f32 $0, $1, $2;", f32, f32, f32, pure=True)
 minimum = instruction("min.NaN.f32 $0, $1, $2;", f32, f32, f32, pure=True)
 maximum_number = instruction("max.f32 $0, $1, $2;", f32, f32, f32, pure=True)  # These two pass over a NaN.
 minimum_number = instruction("min.f32 $0, $1, $2;", f32, f32, f32, pure=True)
-# These two keep the first's sign if the second is positive, and pass over a NaN too.
-larger_magnitude = instruction("max.xorsign.abs.f32 $0, $1, $2;", f32, f32, f32, pure=True)
-smaller_magnitude = instruction("min.xorsign.abs.f32 $0, $1, $2;", f32, f32, f32, pure=True)
-clamp = only_where(  # To plus or minus the second.
+clamp = only_where(  # To plus or minus the second. It passes over a NaN too.
     lambda target: target.capability >= (8, 6),
-    smaller_magnitude,
+    instruction("min.xorsign.abs.f32 $0, $1, $2;", f32, f32, f32, pure=True),
     instruction(
         "{\n.reg .f32 low;\nneg.f32 low, $2;\nmax.f32 low, $1, low;\nmin.f32 $0, low, $2;\n}", f32, f32, f32, pure=True
     ),
@@ -28,6 +25,8 @@ nearest_integer = instruction("cvt.rni.s32.f32 $0, $1;", b32, f32, pure=True)  #
 # Python's integer operators would widen to 64 bits and round toward minus infinity, at a cost.
 quotient = instruction("div.u32 $0, $1, $2;", b32, b32, b32, pure=True)
 multiply_add = instruction("mad.lo.u32 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)
+# The first's two halves times the second's two low bytes, plus the third.
+dot_of_halves = instruction("dp2a.lo.u32.u32 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)
 larger = instruction("max.s32 $0, $1, $2;", b32, b32, b32, pure=True)
 smaller = instruction("min.s32 $0, $1, $2;", b32, b32, b32, pure=True)
 count_bits = instruction("popc.b32 $0, $1;", b32, b32, pure=True)
@@ -45,6 +44,8 @@ bf16_pair_product = only_where(
     ),
 )
 bf16_pair_fma = instruction("fma.rn.bf16x2 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)
+bf16_pair_maximum = instruction("max.NaN.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True)
+bf16_pair_clamp = instruction("min.xorsign.abs.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True)
 mask_and_set = instruction("lop3.b32 $0, $1, $2, $3, 0xEA;", b32, b32, b32, b32, pure=True)  # a & b | c
 larger_halves = instruction("max.bf16x2 $0, $1, $2;", b32, b32, b32, pure=True)
 pick_bytes = instruction("prmt.b32 $0, $1, $2, $3;", b32, b32, b32, b32, pure=True)  # Of two words, by nibbles.

@@ -50,6 +50,8 @@ load_float_if = guarded_loader("global", f32)
 # A miss brings the neighbouring 256 bytes into L2.
 load_byte_if = instruction("@$2 ld.global.L2::256B.u8 $0, [$1];", b32, b64, pred, in_place=True)
 load_4_words_if = guarded_loader("global", b32, 4)
+# For the last read of some bytes, whose lines are then the first to leave L2.
+stream_4_words_if = instruction("@$2 ld.global.cs.v4.b32 $0, [$1];", registers(b32, 4), b64, pred, in_place=True)
 # For a table in shared memory that nothing writes any more, so that equal look-ups can be merged.
 look_up_float = instruction("ld.shared.f32 $0, [$1];", f32, b32, pure=True)
 

@@ -89,11 +89,14 @@ def divide(ins: Instruction) -> Run:
     return ins.compute(divided, type_, type_, type_)
 
 
-@instruction("dp4a")
-def dot_of_bytes(ins: Instruction) -> Run:
-    a_byte, b_byte = (DTYPES[ins.choice("u32", "s32")[0] + "8"] for _ in range(2))
+@instruction("dp2a", "dp4a")
+def dot_with_bytes(ins: Instruction) -> Run:
+    terms = 2 if ins.opcode == "dp2a" else 4
+    first = 2 if terms == 2 and ins.choice("lo", "hi") == "hi" else 0
+    a_part, b_byte = (DTYPES[f"{ins.choice('u32', 's32')[0]}{bits}"] for bits in (32 // terms, 8))
 
     def dot(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-        return (a.copy().view(a_byte).astype(np.int64) * b.copy().view(b_byte)).reshape(-1, 4).sum(axis=1) + c
+        factors = b.copy().view(b_byte).reshape(-1, 4)[:, first : first + terms]
+        return (a.copy().view(a_part).reshape(-1, terms).astype(np.int64) * factors).sum(axis=1) + c
 
     return ins.compute(dot, "b32", "b32", "b32", "b32")

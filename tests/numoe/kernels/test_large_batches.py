@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numoe
-from emulate.activations.elementary import sigmoid
+from emulate.activations.elementary import sigmoid, silu
 from emulate.routing import Routing
 from numoe.selftest.trials import EXPERT_BIASES, SHARED_EXPERT, FusedExperts, Gemm, Layer
 from numoe.testing import assert_same_bits
@@ -20,7 +20,7 @@ from numoe.ops.program import Program
 from numoe.ops.sigmoid_table import sigmoid_table
 from numoe.tactics.table import gemm_kernels
 from ptx.gemm.loaders.choice import weight_loader
-from ptx.instructions.memory import store_float_if
+from ptx.instructions.memory import store_4_floats_if
 from ptx.instructions.threads import sync_block, thread_index
 from ptx.language import from_bits
 from ptx.runtime.compiler import compile_kernel
@@ -38,21 +38,25 @@ def slow(*values):
 
 
 @on_hopper
-def test_the_table_has_the_sigmoid_of_every_bf16_number(rig):
+def test_the_table_gives_the_sigmoid_and_silu_of_every_bf16_number(rig):
     config = gemm_kernels("sm_90", "bf16").tactics["wide"].config
-    (fill, look_up), threads = sigmoid_table(config), config.warps.threads
+    (fill, look_up, silu_of_two), threads = sigmoid_table(config), config.warps.threads
 
     def kernel(out: ptx.Pointer) -> None:
         fill()
         sync_block()
         for bits in range(thread_index(), 1 << 16, threads):
-            store_float_if(out + 4 * bits, look_up(from_bits(bits << 16)), True)
+            x, other = from_bits(bits << 16), from_bits(~bits << 16)
+            low, high = silu_of_two(x, other)
+            store_4_floats_if(out + 16 * bits, (look_up(x), low, high, other), True)
 
-    out, text = np.zeros(1 << 16, np.float32), compile_kernel(kernel, threads=threads).ptx
+    out, text = np.zeros((1 << 16, 4), np.float32), compile_kernel(kernel, threads=threads).ptx
     launch = run_once if rig.large else ptx.interpret
     launch(text, [out], grid=1, block=threads, shared_bytes=config.shared.total_bytes)
     x = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
-    assert_same_bits(out[~np.isnan(x)], sigmoid(x[~np.isnan(x)]))
+    assert_same_bits(out[~np.isnan(x), 0], sigmoid(x[~np.isnan(x)]))
+    assert_same_bits(out[:, 1], silu(x, np.float32(1)))
+    assert_same_bits(out[:, 2], silu(out[:, 3], np.float32(1)))
 
 
 @on_hopper

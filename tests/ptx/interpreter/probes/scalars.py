@@ -107,7 +107,12 @@ INTEGER_FORMS = [
     *((f"mad.wide.{s}32", f"{s}64", f"{s}32", f"{s}32", f"{s}64") for s in "us"),
     *((f"{op}.{t}", t, t) for op in ("abs", "neg") for t in ("s16", "s32", "s64")),
     *((f"{op}.sat.s32", "s32", "s32", "s32") for op in ("add", "sub")),
-    *((f"dp4a.{a}.{b}", "b32", "b32", "b32", "b32") for a in ("u32", "s32") for b in ("u32", "s32")),
+    *(
+        (f"{op}.{a}.{b}", "b32", "b32", "b32", "b32")
+        for op in ("dp4a", "dp2a.lo", "dp2a.hi")
+        for a in ("u32", "s32")
+        for b in ("u32", "s32")
+    ),
 ]
 BIT_FORMS = [
     *((f"{op}.{t}", t, t, t) for op in ("and", "or", "xor") for t in ("pred", "b16", "b32", "b64")),
@@ -136,6 +141,7 @@ FLOAT_FORMS = [
     *((f"{op}.{t}", t, t) for op in ("abs", "neg") for t in FLOATS),
     *((f"{op}{nan}.{t}", t, t, t) for op in ("min", "max") for nan in ("", ".NaN") for t in ("f32", *HALVES)),
     *((f"{op}.{t}", t[-3:], t[-3:], t[-3:]) for op in ("min", "max") for t in ("f64", "ftz.f32", "xorsign.abs.f32")),
+    *((f"{op}.xorsign.abs.{t}", t, t, t) for op in ("min", "max") for t in HALVES),
     *((f"copysign.{t}", t, t, t) for t in ("f32", "f64")),
     *(
         (f"testp.{test}.f32", "pred", "f32")
