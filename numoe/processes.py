@@ -16,8 +16,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-import psutil
-
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.1
 _SIGNALLED = 128  # As in a shell, the keeper's status is this plus the signal that killed the worker.
@@ -103,6 +101,8 @@ def keep(caller_id: int) -> None:
     if sys.platform == "linux":  # Orphans then become the keeper's children, even those in another session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     worker = subprocess.Popen(_command("serve()"), start_new_session=True)
+    import psutil  # Not before, or the worker would wait for this import twice.
+
     with suppress(psutil.NoSuchProcess):
         caller = psutil.Process(caller_id)
         while worker.poll() is None and caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
@@ -143,6 +143,8 @@ def _command(call: str) -> list[str]:
 
 def _kill_descendants(process_id: int) -> bool:
     """Whether any was still alive."""
+    import psutil
+
     found = False
     with suppress(psutil.NoSuchProcess):
         for process in psutil.Process(process_id).children(recursive=True):

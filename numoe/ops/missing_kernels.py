@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
+from numoe.processes import Worker
 from ptx.device import Kernel
 from ptx.runtime.pending_kernels import PendingKernel, finished
 
@@ -46,8 +47,6 @@ def begin_together(kernels: Iterable[Kernel]) -> None:
 
 
 def _share_out(missing: list[MissingKernel], processes: int) -> None:
-    from numoe.processes import Worker  # A call that finds its kernels should not wait for psutil.
-
     def ask_for(share: list[MissingKernel], worker: Worker) -> None:
         for kernel in share:
             with suppress(pickle.PicklingError, AttributeError):  # A local function's kernel is left to the caller.
