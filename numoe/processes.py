@@ -33,10 +33,14 @@ class WorkerHung(Exception):
 class Worker:
     """Calls share the process, and so its state. After one that dies, hangs or is interrupted, the worker is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, **environment: str) -> None:
         # In a session of its own, so that a signal to the caller's process group leaves the keeper to do its job.
         self._keeper = subprocess.Popen(
-            _command(f"keep({os.getpid()})"), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            _command(f"keep({os.getpid()})"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | environment,
+            start_new_session=True,
         )
 
     def call(self, function: Callable[..., _Result], *arguments: Any, timeout: float) -> _Result:

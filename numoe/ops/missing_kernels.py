@@ -21,6 +21,7 @@ _SPARE_CORES = 2  # For the caller and its assembler.
 _BYTES_TO_A_PROCESS = 4 << 30  # Of a container's memory. A process takes under a tenth of that.
 _CONTAINER = Path("/sys/fs/cgroup")
 _MOST_SECONDS = 300  # For one kernel.
+_NO_THREAD_POOLS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # NumPy's would spin on every core at first.
 
 
 class MissingKernel(PendingKernel):
@@ -58,7 +59,8 @@ def _share_out(missing: list[MissingKernel], processes: int) -> None:
         running = []
         with suppress(OSError, RuntimeError):  # No more processes or threads may start.
             for share in shares:
-                running.append(threads.submit(ask_for, share, workers.enter_context(Worker())))
+                worker = workers.enter_context(Worker(**_NO_THREAD_POOLS))
+                running.append(threads.submit(ask_for, share, worker))
         for kernel in own:
             kernel.begin()
         wait(running)

@@ -86,3 +86,10 @@ def test_no_process_of_a_hung_kernel_outlives_the_command(name, status, tmp_path
         command.send_signal(getattr(signal, name))
     assert started and eventually(lambda: not survivors(ids))
     assert command.returncode == status
+
+
+def test_a_worker_has_the_callers_environment_and_its_own_on_top(monkeypatch):
+    monkeypatch.setenv("OF_THE_CALLER", "kept")
+    monkeypatch.setenv("OF_BOTH", "old")
+    with Worker(OF_BOTH="new") as worker:
+        assert [worker.call(os.getenv, name, timeout=60) for name in ("OF_THE_CALLER", "OF_BOTH")] == ["kept", "new"]
