@@ -1,6 +1,7 @@
 """Which backend a call runs on."""
 
 from collections.abc import Callable
+from functools import cache
 
 from emulate.architectures import ARCHITECTURES, DEFAULT_ARCH
 from emulate.checks import integer, one_of
@@ -46,7 +47,13 @@ def check_device(device: int | None) -> None:
 
 
 def check_tactic(tactic: str) -> None:
-    one_of("tactic", tactic, (*names(), *FMA_TACTICS))
+    one_of("tactic", tactic, _all_tactics())
+
+
+@cache
+def _all_tactics() -> tuple[str, ...]:
+    """Listing them takes longer than the rest of a call."""
+    return *names(), *FMA_TACTICS
 
 
 def _gpu_backend(arch: str | None, device: int | None) -> Backend:

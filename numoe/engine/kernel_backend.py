@@ -20,7 +20,7 @@ from numoe.engine.layouts.strips import packing_of
 from numoe.engine.protocol import ExpertWeights, Plan, SavedSlots
 from numoe.ops.activate import activate
 from numoe.ops.add import add
-from numoe.ops.arguments import check_address, check_rows, indices_of, sorted_groups, whole_groups
+from numoe.ops.arguments import ALIGNMENT, check_address, check_rows, indices_of, sorted_groups, whole_groups
 from numoe.ops.buffers import empty_encoded
 from numoe.ops.clear_ungrouped import clear_ungrouped
 from numoe.ops.gather import gather
@@ -36,7 +36,7 @@ from numoe.tactics import table
 from ptx.device import Device
 from ptx.targets import target_named
 
-_REMEMBERED_CALLS = 512  # Kinds of call for each plan, and for routing; a new kind costs about a millisecond.
+_REMEMBERED_CALLS = 512  # Kinds of call for each plan, and for the stages; a new kind costs about a millisecond.
 _FLOATS = Format("fp32")
 _TOKEN_DTYPES: tuple[np.dtype, ...] = BFLOAT16, FLOAT16, FLOAT32
 _Inputs = Sequence[Tensor | None]
@@ -82,20 +82,18 @@ class KernelBackend:
         return out
 
     def router_logits(self, memory: Memory, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        check_rows("x", x)
         logits = memory.empty((x.shape[0], weight.shape[0]), FLOAT32)
-        check_address("router_weight", weight)
-        self._run_remembered(memory, _write_logits, None, (x, weight, bias, logits))
+        self._run(memory, _write_logits, x, weight, bias, logits)
         return logits
 
     def route(self, memory: Memory, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         ids, weights = (memory.empty((logits.shape[0], routing.top_k), dtype) for dtype in (INT32, FLOAT32))
-        self._run_remembered(memory, _write_route, routing, (logits, bias, ids, weights))
+        self._run(memory, route, logits, routing, bias, ids, weights)
         return ids, weights
 
     def weigh(self, memory: Memory, logits: Tensor, routing: Routing, ids: Tensor) -> Tensor:
         weights = memory.empty(ids.shape, FLOAT32)
-        self._run_remembered(memory, _write_weigh, routing, (logits, ids, weights))
+        self._run(memory, weigh, logits, routing, ids, weights)
         return weights
 
     def weigh_tokens(
@@ -126,15 +124,8 @@ class KernelBackend:
         tactic: str | None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        check_rows("a", a.data)
-        rows = a.shape[0]
-        out = memory.empty((rows, b.shape[1]), gemm_arithmetic(b.format, recipe).result_dtype)
-        family = forward.family_for(b.format, recipe)
-        program = Program(self.target)
-        clear_ungrouped(program, offsets, out)
-        x = family.take_tokens(program, a, a.format)
-        family.grouped_gemm(program, x, Projection(b, bias), sorted_groups(offsets, rows), recipe, tactic, out)
-        program.finish().run(memory)
+        out = memory.empty((a.shape[0], b.shape[1]), gemm_arithmetic(b.format, recipe).result_dtype)
+        self._run(memory, _write_gemm, a, b, bias, offsets, recipe, tactic, out)
         return out
 
     def activate(
@@ -146,7 +137,7 @@ class KernelBackend:
         return out
 
     def scatter(self, memory: Memory, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:
-        self._run(memory, scatter, rows, indices_of(positions, rows.shape[0]), weights, out)
+        self._run(memory, _write_scatter, rows, positions, weights, out)
 
     def fused_experts(
         self,
@@ -174,23 +165,23 @@ class KernelBackend:
     ) -> None:
         _check_addresses(dy=saved.dy, x=saved.x)
         inputs = *saved, *out
-        self._prepared(plan.launches, _write_backward, plan, of_shared, inputs).run(memory, inputs)
+        self._prepared(_write_backward, plan, of_shared, inputs).run(memory, inputs)
 
     def route_backward(
         self, memory: Memory, by_weight: Tensor, logits: Tensor, routing: Routing, ids: Tensor
     ) -> Tensor:
         by_logit = memory.empty(logits.shape, FLOAT32)
-        self._run_remembered(memory, _write_route_backward, routing, (by_weight, logits, ids, by_logit))
+        self._run(memory, route_backward, by_weight, logits, routing, ids, by_logit)
         return by_logit
 
     def logits_backward(
         self, memory: Memory, by_logit: Tensor, x: Tensor, weight: Tensor, out: LogitGradients[Tensor]
     ) -> None:
         _check_addresses(x=x, router_weight=weight)
-        self._run_remembered(memory, _write_logits_backward, None, (by_logit, x, weight, *out))
+        self._run(memory, _write_logits_backward, by_logit, x, weight, *out)
 
     def add(self, memory: Memory, terms: Sequence[Tensor], out: Tensor, start: float = -0.0) -> None:
-        self._run_remembered(memory, _write_add, start.hex(), (out, *terms))
+        self._run(memory, _write_add, start.hex(), out, *terms)
 
     def warmup(self, plan: Plan, max_tokens: int, backward_plan: Plan | None = None) -> None:
         """Given a tactic, kernels differ only for few and many tokens, and by their type."""
@@ -203,73 +194,91 @@ class KernelBackend:
         for launch in program.launches:
             self.target.load(launch.kernel)
 
-    def _run(self, memory: Memory, op: Callable[..., None], *arguments: Any) -> None:
-        program = Program(self.target)
-        op(program, *arguments)
-        program.finish().run(memory)
+    def _run(self, memory: Memory, write: Callable[..., None], *arguments: Any) -> None:
+        """Runs the launches that `write` gives. They are written anew unless only the tensors' addresses are new."""
+        tensors: list[Tensor] = []
 
-    def _run_remembered(self, memory: Memory, write: Callable[..., None], option: Hashable, inputs: _Inputs) -> None:
-        self._prepared(self._planless, write, None, option, inputs).run(memory, inputs)
+        def kind_of(tensor: Tensor) -> Hashable:
+            tensors.append(tensor)
+            return tensor[1:4], tensor.address % ALIGNMENT
+
+        key = write, *_with_each_tensor(kind_of, arguments)
+        if (prepared := self._planless.get(key)) is None:
+            if any(tensor.address % ALIGNMENT for tensor in tensors):
+                write(Program(self.target), *arguments)  # It may refuse that, which placeholders would hide.
+            program = Program(self.target)
+            write(program, *_with_each_tensor(program.placeholder, arguments))
+            prepared = _remember(self._planless, key, program)
+        prepared.run(memory, tensors)
 
     def _replay(
         self, memory: Memory, write: Callable[..., None], plan: Plan, tactic: str | None, inputs: Sequence[Any]
     ) -> Prepared:
         """The first two inputs are x and out. Their strides were checked when the launches were written."""
-        prepared = self._prepared(plan.launches, write, plan, tactic, inputs)
+        prepared = self._prepared(write, plan, tactic, inputs)
         check_address("x", inputs[0])
         check_address("out", inputs[1])
         prepared.run(memory, inputs)
         return prepared
 
-    def _prepared(
-        self,
-        remembered: dict[Hashable, Prepared],
-        write: Callable[..., None],
-        plan: Plan | None,
-        option: Hashable,
-        inputs: _Inputs,
-    ) -> Prepared:
+    def _prepared(self, write: Callable[..., None], plan: Plan, option: Hashable, inputs: _Inputs) -> Prepared:
         """The launches that `write` gives. They are written anew only for inputs of another shape, layout or type.
 
-        Each plan has its own `remembered`, so no call replays those of other weights or of another recipe.
+        Each plan remembers its own, so no call replays those of other weights or of another recipe.
         """
         key = (write, option, *[tensor and tensor[1:4] for tensor in inputs])
-        if (prepared := remembered.get(key)) is None:
+        if (prepared := plan.launches.get(key)) is None:
             program = Program(self.target)
             write(program, plan, option, *[tensor and program.placeholder(tensor) for tensor in inputs])
-            if len(remembered) >= _REMEMBERED_CALLS:
-                remembered.clear()
-            prepared = remembered[key] = program.finish()
+            prepared = _remember(plan.launches, key, program)
         return prepared
 
 
-def _write_logits(
-    program: Program, plan: None, option: None, x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor
-) -> None:
+def _remember(remembered: dict[Hashable, Prepared], key: Hashable, program: Program) -> Prepared:
+    if len(remembered) >= _REMEMBERED_CALLS:
+        remembered.clear()
+    prepared = remembered[key] = program.finish()
+    return prepared
+
+
+def _with_each_tensor(change: Callable[[Tensor], Any], arguments: Sequence[Any]) -> list[Any]:
+    return [
+        change(each) if isinstance(each, Tensor) else each.map(change) if isinstance(each, Encoded) else each
+        for each in arguments
+    ]
+
+
+def _write_logits(program: Program, x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor) -> None:
+    check_rows("x", x)
     add_segments(program, forward.partial_logits(program, x, weight), bias, logits)
 
 
-def _write_logits_backward(
-    program: Program, plan: None, option: None, by_logit: Tensor, x: Tensor, weight: Tensor, *out: Tensor | None
-) -> None:
+def _write_logits_backward(program: Program, by_logit: Tensor, x: Tensor, weight: Tensor, *out: Tensor | None) -> None:
     backward.run_logits(program, by_logit, x, weight, LogitGradients(*out))
 
 
-def _write_route(program: Program, plan: None, routing: Routing, logits: Tensor, *others: Any) -> None:
-    route(program, logits, routing, *others)
-
-
-def _write_weigh(program: Program, plan: None, routing: Routing, logits: Tensor, *others: Tensor) -> None:
-    weigh(program, logits, routing, *others)
-
-
-def _write_route_backward(
-    program: Program, plan: None, routing: Routing, by_weight: Tensor, logits: Tensor, *others: Tensor
+def _write_gemm(
+    program: Program,
+    a: Encoded,
+    b: Encoded,
+    bias: Tensor | None,
+    offsets: Tensor,
+    recipe: Recipe,
+    tactic: str | None,
+    out: Tensor,
 ) -> None:
-    route_backward(program, by_weight, logits, routing, *others)
+    check_rows("a", a.data)
+    family = forward.family_for(b.format, recipe)
+    clear_ungrouped(program, offsets, out)
+    x = family.take_tokens(program, a, a.format)
+    family.grouped_gemm(program, x, Projection(b, bias), sorted_groups(offsets, a.shape[0]), recipe, tactic, out)
 
 
-def _write_add(program: Program, plan: None, start: str, out: Tensor, *terms: Tensor) -> None:
+def _write_scatter(program: Program, rows: Tensor, positions: Tensor, weights: Tensor, out: Tensor) -> None:
+    scatter(program, rows, indices_of(positions, rows.shape[0]), weights, out)
+
+
+def _write_add(program: Program, start: str, out: Tensor, *terms: Tensor) -> None:
     """`start` comes as text, in which the two zeros differ."""
     add(program, terms, out, float.fromhex(start))
 

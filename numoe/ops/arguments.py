@@ -12,7 +12,7 @@ from ptx.gemm.arguments import NOTHING, Groups, Indices, PerRow, Scales
 # A tensor's type is an argument, so that another dtype needs no compiling.
 FLOAT32_KIND, BFLOAT16_KIND, FLOAT16_KIND, E4M3_KIND, OTHER_CODES_KIND = range(5)
 _KINDS = {"float32": FLOAT32_KIND, "bfloat16": BFLOAT16_KIND, "float16": FLOAT16_KIND, "float8_e4m3fn": E4M3_KIND}
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _LONGEST_STRIDE = 2**31 - 16
 NO_INDICES = Indices(0, 0, 0, 1, 4, 0)
 
@@ -48,10 +48,10 @@ def check_rows(name: str, tensor: Tensor) -> None:
     *outer, inner = (stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.strides, strict=True))
     if 0 in tensor.shape:
         return
-    if inner not in (None, tensor.dtype.itemsize) or any(s is not None and (s <= 0 or s % _ALIGNMENT) for s in outer):
+    if inner not in (None, tensor.dtype.itemsize) or any(s is not None and (s <= 0 or s % ALIGNMENT) for s in outer):
         raise ValueError(
             f"{name} has strides of {list(tensor.strides)} bytes; on a GPU its last axis must be dense, and the other "
-            f"strides positive multiples of {_ALIGNMENT}. Pass a contiguous copy"
+            f"strides positive multiples of {ALIGNMENT}. Pass a contiguous copy"
         )
     if (outer[-1] or 0) > _LONGEST_STRIDE:
         raise ValueError(f"{name} has rows {outer[-1]} bytes apart; on a GPU they must be under 2 GiB apart")
@@ -59,8 +59,8 @@ def check_rows(name: str, tensor: Tensor) -> None:
 
 
 def check_address(name: str, tensor: Tensor) -> None:
-    if tensor.address % _ALIGNMENT:
-        raise ValueError(f"{name} starts at an address that is no multiple of {_ALIGNMENT} bytes. Pass a copy")
+    if tensor.address % ALIGNMENT:
+        raise ValueError(f"{name} starts at an address that is no multiple of {ALIGNMENT} bytes. Pass a copy")
 
 
 def settled_strides(tensor: Tensor) -> tuple[int, ...]:

@@ -61,6 +61,7 @@ def entries_for(arch: str, weights: Format) -> tuple[GemmKernels, ...]:
     return tuple(found)
 
 
+@cache
 def presets_with_kernels(arch: str) -> tuple[str, ...]:
     return tuple(name for name, preset in PRESETS.items() if entries_for(arch, preset.weight))
 

@@ -64,10 +64,18 @@ class Rig(NamedTuple):
 @contextmanager
 def launched_kernels():
     """Gives a list of the kernels that calls write down meanwhile, which experts do only for a new kind of call."""
+    from numoe.engine.kernel_backend import KernelBackend
     from numoe.ops.program import Program
 
+    def run_anew(backend, *arguments, run=KernelBackend._run):
+        backend._planless.clear()
+        run(backend, *arguments)
+
     kernels = []
-    with mock.patch.object(Program, "launch", autospec=True, side_effect=Program.launch) as launch:
+    with (
+        mock.patch.object(KernelBackend, "_run", run_anew),
+        mock.patch.object(Program, "launch", autospec=True, side_effect=Program.launch) as launch,
+    ):
         yield kernels
     kernels += [call.args[1] for call in launch.call_args_list]
 

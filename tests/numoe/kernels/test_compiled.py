@@ -61,7 +61,7 @@ def kernels_of(work):
         patch.setattr(InterpretedDevice, "prepare", prepare)
         patch.setattr(inputs, "experts", inputs.experts.__wrapped__)  # Experts remember their prepared launches,
         patch.setattr(inputs, "weights", inputs.weights.__wrapped__)  # and weights their rearranged scales.
-        for arch in plan.FORMATS:  # A backend remembers routing's launches too.
+        for arch in plan.FORMATS:  # A backend remembers the stages' launches too.
             patch.setattr(choose_backend("interpret", arch, None), "_planless", {})
         work()
     return seen
