@@ -51,7 +51,7 @@ class Routing:
             raise TypeError(f"scale is {self.scale!r}; it must be a number")
         if not abs(float(self.scale)) <= element_named("fp32").largest:
             raise ValueError(f"scale is {self.scale}; it must be finite in float32")
-        object.__setattr__(self, "scale", float(self.scale))
+        object.__setattr__(self, "scale", float(self.scale) + 0.0)  # Equal routings must not differ in a sign of zero.
 
     def check(self, experts: int) -> None:
         """Raises ValueError unless this routing can choose among so many experts."""

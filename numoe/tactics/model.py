@@ -50,7 +50,7 @@ class Estimate(NamedTuple):
     wasted_rows: float  # The share of the tiles' rows that hold no token.
 
 
-@lru_cache(maxsize=1024)  # A lone GEMM asks at every call.
+@lru_cache(maxsize=1024)  # Each new layout of a call's arrays asks again.
 def fastest(hardware: Hardware, problem: Problem, *tactics: Tactic) -> Tactic:
     """The host cannot tell a whole layer from a shard that skips most slots, so a tactic must suit both."""
     shares = (1.0, _SHARD) if problem.experts > 1 else (1.0,)

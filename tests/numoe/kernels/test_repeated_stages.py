@@ -31,11 +31,20 @@ def through_the_stages(seed, backend, activation="silu"):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_repeat_writes_no_launch_and_follows_its_arrays(backend):
+def test_a_repeat_writes_no_launch_and_follows_its_arrays(backend, monkeypatch):
+    monkeypatch.setattr(choose_backend(backend, "sm_90", None), "_planless", {})  # A full one would start again.
     assert_same_bits(through_the_stages(0, backend), through_the_stages(0, "emulate"))
     with mock.patch.object(Program, "launch", side_effect=AssertionError("a launch was written again")):
         assert_same_bits(through_the_stages(1, backend), through_the_stages(1, "emulate"))
     assert_same_bits(through_the_stages(1, backend, "relu"), through_the_stages(1, "emulate", "relu"))
+
+
+def test_routings_that_are_equal_give_equal_bits():
+    logits = np.arange(EXPERTS, dtype=np.float32)[None]
+    for scale in 0.0, -0.0:
+        routing = numoe.Routing(top_k=2, scale=scale)
+        for backend in "interpret", "emulate":
+            assert_same_bits(numoe.route(logits, routing, backend=backend)[1], np.zeros((1, 2), np.float32))
 
 
 def test_a_misaligned_array_is_refused_after_an_aligned_one_of_its_kind():
