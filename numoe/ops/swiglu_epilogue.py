@@ -18,7 +18,7 @@ from ptx.gemm.fragments import RUN, Runs, gate_and_up_pairs
 from ptx.instructions.arithmetic import PACK, maximum, multiply
 from ptx.instructions.memory import store_float_if, store_half_if, store_int_if
 from ptx.instructions.threads import lane_index
-from ptx.language import Floats, Operation, device_function, each, evens, flatten, float32, fold, int32, odds, select
+from ptx.language import Floats, device_function, each, evens, flatten, float32, fold, int32, odds, select
 
 _ACROSS_QUAD = (2, 1)
 
@@ -54,7 +54,7 @@ def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActi
 
 def _activator(config: GemmConfig, activation: ResolvedActivation, table: SigmoidTable | None) -> _Activate:
     rounded = run_rounder(config.spec.result)
-    function: Operation = table.silu_of_two if table else activation_function(activation)
+    function: Any = table.silu_of_two if table else activation_function(activation)
 
     @device_function
     def by_formula(gate: FloatRun, up: FloatRun) -> FloatRun:
