@@ -15,6 +15,7 @@ import numpy as np
 from emulate.activations.elementary import EXP_LIMIT
 from numoe.ops.elementary import sigmoid
 from ptx.gemm.config import GemmConfig
+from ptx.gemm.decoders.fields import BOTH_HALVES
 from ptx.instructions.arithmetic import (
     bf16_pair_clamp,
     bf16_pair_maximum,
@@ -34,16 +35,11 @@ _TABLE_BYTES = 4 * 2 * _MAGNITUDES
 _LOST_EXPONENTS = 102
 _SIGN_OF_EACH_HALF = 0xBB99  # In all its bits.
 _BYTES_OF_LOW_ENTRY, _BYTES_OF_HIGH_ENTRY = 4, 4 << 8
-
-
-def _twice(bits: int) -> int:
-    return int(np.array([bits, bits], np.uint16).view(np.int32)[0])
-
-
 _LIMITS, _LOWER_LIMITS, _FACTORS = (
-    _twice(ml_dtypes.bfloat16(number).view(np.uint16)) for number in (EXP_LIMIT, -EXP_LIMIT, 2.0**-_LOST_EXPONENTS)
+    int(ml_dtypes.bfloat16(number).view(np.uint16)) * BOTH_HALVES
+    for number in (EXP_LIMIT, -EXP_LIMIT, 2.0**-_LOST_EXPONENTS)
 )
-_MOVED_SIGNS = _twice(0x8000 | _MAGNITUDES)
+_MOVED_SIGNS = (0x8000 | _MAGNITUDES) * BOTH_HALVES
 
 
 class SigmoidTable(NamedTuple):

@@ -54,17 +54,22 @@ def swiglu_epilogue(config: GemmConfig, format: Format, activation: ResolvedActi
 
 def _activator(config: GemmConfig, activation: ResolvedActivation, table: SigmoidTable | None) -> _Activate:
     rounded = run_rounder(config.spec.result)
-    function: Any = table.silu_of_two if table else activation_function(activation)
+    if table:
+        silu_of_two: Any = table.silu_of_two
+
+        @device_function
+        def by_table(gate: FloatRun, up: FloatRun) -> FloatRun:
+            return each(multiply, flatten(each(silu_of_two, evens(gate), odds(gate))), rounded(up))
+
+        return by_table
+
+    function = activation_function(activation)
 
     @device_function
     def by_formula(gate: FloatRun, up: FloatRun) -> FloatRun:
         return each(function, rounded(gate), rounded(up))
 
-    @device_function
-    def by_table(gate: FloatRun, up: FloatRun) -> FloatRun:
-        return each(multiply, flatten(each(function, evens(gate), odds(gate))), rounded(up))
-
-    return by_table if table else by_formula
+    return by_formula
 
 
 def _activating(config: GemmConfig, format: Format, activate: _Activate, has_registers: bool) -> Epilogue:
