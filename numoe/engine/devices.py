@@ -12,7 +12,9 @@ from ptx.device import Device
 def cuda_backend(ordinal: int, arch: str) -> Backend:
     from ptx.runtime.cuda import gpus
     from ptx.runtime.cuda.device import CudaDevice
+    from ptx.runtime.cuda.driver import begin_context
 
+    begin_context(ordinal)  # That takes about as long as importing the compiler.
     return _kernel_backend(arch)("cuda", CudaDevice(gpus()[ordinal]), ordinal)
 
 

@@ -6,15 +6,17 @@ They only fill the disk cache. Whatever is not there afterwards the caller compi
 import math
 import os
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 from numoe.processes import Worker
 from ptx.device import Kernel
 from ptx.runtime.pending_kernels import PendingKernel, finished
+from ptx.static import Static
 
 _MOST_PROCESSES = 8
 _SPARE_CORES = 2  # For the caller and its assembler.
@@ -27,8 +29,13 @@ _NO_THREAD_POOLS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # NumP
 class MissingKernel(PendingKernel):
     """`begin` gives the kernel, which may be pending. `request` does the same after pickling, in another process."""
 
-    def __init__(self, begin: Callable[[], Kernel], request: Callable[[], Kernel]) -> None:
+    def __init__(self, begin: Callable[[], Kernel], request: partial[Kernel]) -> None:
         self.request, self.is_begun, self._begin = request, False, cache(begin)
+
+    @property
+    def family(self) -> Hashable:
+        """Kernels for one static record, such as a GEMM's configuration, share most of their device functions."""
+        return next((option for option in self.request.args if isinstance(option, Static)), self)
 
     def begin(self) -> Kernel:
         self.is_begun = True
@@ -41,20 +48,23 @@ class MissingKernel(PendingKernel):
 def begin_together(kernels: Iterable[Kernel]) -> None:
     """The slowest should come first. The caller takes that one, while the other processes still start."""
     missing = [each for each in dict.fromkeys(kernels) if isinstance(each, MissingKernel) and not each.is_begun]
-    if len(missing) > 1 and (processes := min(len(missing) - 1, _most_processes())):
-        _share_out(missing, processes)
+    families: dict[Hashable, list[MissingKernel]] = {}
+    for kernel in missing:
+        families.setdefault(kernel.family, []).append(kernel)
+    if len(families) > 1 and (processes := min(len(families) - 1, _most_processes())):
+        _share_out(list(families.values()), processes)
     for kernel in missing:
         kernel.begin()
 
 
-def _share_out(missing: list[MissingKernel], processes: int) -> None:
+def _share_out(families: list[list[MissingKernel]], processes: int) -> None:
     def ask_for(share: list[MissingKernel], worker: Worker) -> None:
         for kernel in share:
             with suppress(pickle.PicklingError, AttributeError):  # A local function's kernel is left to the caller.
                 worker.call(_compile, pickle.dumps(kernel.request), timeout=_MOST_SECONDS)
         worker.close()  # That takes a while too, so it should not be left until the last has ended.
 
-    own, *shares = (missing[first :: processes + 1] for first in range(processes + 1))
+    own, *shares = (list(chain(*families[first :: processes + 1])) for first in range(processes + 1))
     with ThreadPoolExecutor(processes) as threads, ExitStack() as workers:
         running = []
         with suppress(OSError, RuntimeError):  # No more processes or threads may start.

@@ -1,6 +1,7 @@
 """The warps that every GEMM has beside its consumers. Each walks the block's tiles, and loads its part of a stage."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from ptx.gemm import pairs
@@ -36,6 +37,7 @@ class Producers(NamedTuple):
     token_warps: Callable[[Stage, Schedule, Operands, Groups], None]
 
 
+@cache  # Kernels that differ only in their epilogue then compile these warps once.
 def producers(config: GemmConfig, readers: int, prologue: LoadTokens | None = None) -> Producers:
     """A stage is free again after `readers` arrivals. A prologue takes the place of the tokens' loader."""
     warps = config.warps

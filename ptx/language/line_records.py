@@ -34,6 +34,10 @@ class LowerWithLines(CUDALower):
         # Numba asks for each variable's size, and LLVM parses a module for each answer. The context is this one's own.
         self.context.get_abi_sizeof = _size_of
 
+    def _compute_def_location(self) -> Any:
+        """The decorator's line will do. Numba parses the function's source to find the next."""
+        return self.func_ir.loc
+
 
 @cache
 def _size_of(kind: ir.Type) -> int:

@@ -22,6 +22,8 @@ from ptx.language.line_records import LowerWithLines
 from ptx.language.operator_typing import RememberingContext
 
 _FOR_ARRAYS_AND_REPORTS = typed_passes.NopythonRewrites, typed_passes.AnnotateTypes
+_FOR_WITH_BLOCKS = untyped_passes.IRProcessing, untyped_passes.WithLifting
+_FOR_REFERENCE_COUNTS = (typed_passes.IRLegalization,)  # It adds a `del` for every value, which doubles the statements.
 _FOR_INNER_FUNCTIONS = untyped_passes.InlineClosureLikes, untyped_passes.MakeFunctionToJitFunction
 
 
@@ -110,7 +112,8 @@ class _Passes(PassManager):
 class _Compiler(compiler.CUDACompiler):
     def define_pipelines(self) -> list[PassManager]:
         has_inner_functions = any(isinstance(constant, CodeType) for constant in self.state.func_id.code.co_consts)
-        needless = _FOR_ARRAYS_AND_REPORTS + (() if has_inner_functions else _FOR_INNER_FUNCTIONS)
+        needless = _FOR_ARRAYS_AND_REPORTS + _FOR_WITH_BLOCKS + _FOR_REFERENCE_COUNTS
+        needless += () if has_inner_functions else _FOR_INNER_FUNCTIONS
         (standard,) = super().define_pipelines()
         passes = _Passes(standard.pipeline_name)
         for step, description in standard.passes:

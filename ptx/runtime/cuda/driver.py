@@ -1,7 +1,9 @@
 """Calls into the CUDA driver, in the primary context that torch, CuPy and Numba also use."""
 
 import ctypes
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -77,6 +79,13 @@ class Context:
 
 
 context = cache(Context)
+
+
+def begin_context(ordinal: int) -> None:
+    """Has a thread make a GPU's context. `context` waits for it inside the driver, and meets any error itself."""
+    device = check(driver.cuDeviceGet(ordinal))
+    with suppress(RuntimeError):  # No thread may start.
+        threading.Thread(target=driver.cuDevicePrimaryCtxRetain, args=(device,), name="numoe context").start()
 
 
 def load_function(cubin: bytes, name: str) -> Any:
