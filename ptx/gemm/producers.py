@@ -37,7 +37,7 @@ class Producers(NamedTuple):
     token_warps: Callable[[Stage, Schedule, Operands, Groups], None]
 
 
-@cache  # Kernels that differ only in their epilogue then compile these warps once.
+@cache
 def producers(config: GemmConfig, readers: int, prologue: LoadTokens | None = None) -> Producers:
     """A stage is free again after `readers` arrivals. A prologue takes the place of the tokens' loader."""
     warps = config.warps

@@ -1,5 +1,6 @@
 """What a warp does with its sums in a wide tile: 16 tokens by a pair of panels."""
 
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from ptx.gemm.arguments import Operands, Outputs, PerRow, Results, Weights
@@ -14,6 +15,7 @@ from ptx.instructions.memory import load_float_if, load_shared_2_floats, load_sh
 from ptx.instructions.threads import WARP, float_from_lane, lane_index, thread_index, transposed_in_quad
 from ptx.language import (
     Floats,
+    Operation,
     Whole,
     bits_of,
     device_function,
@@ -107,13 +109,13 @@ def _read_term(offset: int, address: int, stride: int, exists: bool, otherwise: 
     return load_float_if(otherwise, address + offset * stride, exists)
 
 
-def finisher(config: GemmConfig, epilogue: Any, takes_fragments: bool = False) -> tuple[LoadGlobalScales, Finish]:
+@cache
+def _adjuster(config: GemmConfig) -> tuple[LoadGlobalScales, Operation]:
+    """`adjust(sums, scales, pair, tile, weights)` applies the global scales and biases."""
     offsets = run_offsets(config)
     scales_tokens = config.spec.token_global_scales
     is_scaled = scales_tokens or config.spec.weight_global_scales
-    permuted = config.permuted
     takes_terms = config.spec.weight_major == "K"  # The backward pass has no scales or biases.
-    by_group = config.spec.ragged == "K"
     run_of = repeated(RUN)
 
     @device_function
@@ -171,6 +173,14 @@ def finisher(config: GemmConfig, epilogue: Any, takes_fragments: bool = False) -
             biases = share_out((weights.first.biases, weights.second.biases), lane, pair, tile, weights, -0.0)
             return each(adjust_panel, sums, (0, 1), scales, Whole(biases), True)
         return each(adjust_panel, sums, (0, 1), scales, Whole(scales.weights), False) if is_scaled else sums
+
+    return load_scales, adjust
+
+
+def finisher(config: GemmConfig, epilogue: Any, takes_fragments: bool = False) -> tuple[LoadGlobalScales, Finish]:
+    load_scales, adjust = _adjuster(config)
+    permuted = config.permuted
+    by_group = config.spec.ragged == "K"
 
     @device_function
     def finish(

@@ -10,6 +10,7 @@ A stage goes round: empty, landed (the producers have arrived), full (after the 
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ptx.gemm import swapped, wide
@@ -84,15 +85,14 @@ def _consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
     return _swapped_consumer(config, epilogue.finish) if config.shape.swap_ab else _wide_consumer(config, epilogue)
 
 
-def _wide_consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
-    """For many rows. Each warpgroup multiplies 64 tokens by two panels of weights."""
+@cache
+def _wide_mainloop(config: GemmConfig) -> Callable[[Stage, int, int, int], tuple[Stage, wide.PanelPair]]:
     columns = config.panel_columns
     panel_bytes = columns * SWIZZLE_BYTES
     product = _product(config, columns)
     wait = wgmma.wait(columns)
     zeros = repeated(columns // 2)
     read_scales = wide.scale_reader(config)
-    load_global_scales, finish = wide.finisher(config, epilogue.finish, epilogue.takes_fragments)
 
     @device_function
     def token_tile(stage: Stage, warp: int) -> int:
@@ -134,7 +134,13 @@ def _wide_consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
             bytes_left = int32(bytes_left - SWIZZLE_BYTES)
         return stage, (WideFragment(first), WideFragment(second))
 
-    mainloop = promoting_mainloop if config.spec.promoted else chaining_mainloop
+    return promoting_mainloop if config.spec.promoted else chaining_mainloop
+
+
+def _wide_consumer(config: GemmConfig, epilogue: HookedEpilogue) -> Consumer:
+    """For many rows. Each warpgroup multiplies 64 tokens by two panels of weights."""
+    mainloop = _wide_mainloop(config)
+    load_global_scales, finish = wide.finisher(config, epilogue.finish, epilogue.takes_fragments)
 
     @device_function
     def consume(stage: Stage, tile: Tile, warp: int, operands: Operands, results: Outputs) -> Stage:

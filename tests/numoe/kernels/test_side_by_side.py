@@ -9,11 +9,12 @@ pytest.importorskip("numba_cuda", reason="needs the extra cu12 or cu13")
 
 from numoe.ops import missing_kernels
 from numoe.ops.compiled import KernelDefinition, compiled, compiled_as_is
-from numoe.ops.gemm import plain_kernel
+from numoe.ops.gemm import gemm_definition, plain_kernel
 from numoe.ops.program import Program
 from numoe.tactics.table import gemm_kernels
 from ptx.device import Kernel
-from ptx.language import instruction
+from ptx.gemm.epilogues import plain_stores
+from ptx.language import instruction, pipeline
 from ptx.runtime import compiler
 from ptx.runtime.interpreted_device import InterpretedDevice
 
@@ -30,7 +31,7 @@ def idle(unused: int) -> None:
 
 
 @compiled
-def idle_kernel(target, name):
+def idle_kernel(target, name, config=None):
     return KernelDefinition(idle, 32, name)
 
 
@@ -50,23 +51,53 @@ def test_a_kernel_is_assembled_while_the_next_compiles(monkeypatch, tmp_path):
     assert len(list((tmp_path / "kernels").iterdir())) == 2
 
 
-@pytest.mark.parametrize("cache", ["kept", "not kept"])
-def test_the_caller_compiles_the_largest_kernel_and_whatever_another_process_leaves(cache, monkeypatch, tmp_path):
-    begun, begin_kernel = [], compiler.begin_kernel
+@pytest.fixture
+def begun(monkeypatch):
+    """The names of the kernels that the caller compiles, with one other process to help."""
+    names, begin_kernel = [], compiler.begin_kernel
 
     def note(**definition):
-        begun.append(definition["name"])
+        names.append(definition["name"])
         return begin_kernel(**definition)
 
-    if cache == "not kept":
-        (tmp_path / "kernels").touch()
     monkeypatch.setenv("NUMOE_COMPILE_PROCESSES", "1")
     monkeypatch.setattr("numoe.ops.compiled.begin_kernel", note)
+    return names
+
+
+@pytest.mark.parametrize("cache", ["kept", "not kept"])
+def test_the_caller_compiles_the_largest_kernel_and_whatever_another_process_leaves(cache, begun, tmp_path):
+    if cache == "not kept":
+        (tmp_path / "kernels").touch()
     program = Program(InterpretedDevice("sm_90"))
     for name, shared_bytes in ("small", 0), ("large", 1024):
         program.launch(idle_kernel.__wrapped__("sm_90", name), 1, 0, shared_bytes=shared_bytes)
     assert [launch.kernel.name for launch in program.launches] == ["small", "large"]
     assert begun == (["large"] if cache == "kept" else ["large", "small"])
+
+
+def test_kernels_of_one_configuration_stay_in_one_process(begun):
+    tactics, program = gemm_kernels("sm_90", "bf16").tactics, Program(InterpretedDevice("sm_90"))
+    for name, tactic in ("first", "wide"), ("second", "wide"), ("third", "narrow16"):
+        program.launch(idle_kernel.__wrapped__("sm_90", name, tactics[tactic].config), 1, 0)
+    assert [launch.kernel.name for launch in program.launches] == ["first", "second", "third"]
+    assert begun == ["first", "second"]
+
+
+def test_a_second_epilogue_compiles_no_loader_or_mainloop_again(monkeypatch):
+    config, names, compile_one = gemm_kernels("sm_90", "fp8_block").tactics["wide"].config, [], pipeline._compile
+
+    def note(function, *arguments, **options):
+        names.append(function.__name__)
+        return compile_one(function, *arguments, **options)
+
+    def begin(epilogue):
+        compiler.begin_kernel(**gemm_definition("gemm", config, epilogue)._asdict())
+
+    begin(plain_stores(config))
+    monkeypatch.setattr(pipeline, "_compile", note)
+    begin(plain_stores(config))
+    assert "kernel" in names and not {"weight_warp", "token_warps", "promoting_mainloop", "adjust"} & set(names)
 
 
 def test_a_kernel_that_only_the_caller_knows_is_compiled_there_in_silence(monkeypatch, capfd):
