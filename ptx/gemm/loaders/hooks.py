@@ -1,6 +1,6 @@
 """What the frame asks of a loader. In all of these, `byte` is where a stage starts in K, in bytes of a token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 from ptx.gemm.arguments import Operands, Tokens
@@ -14,7 +14,7 @@ class LoadWeights(Protocol):
         """The weight warp announces the tile in each of its stages, and fills in the weights."""
 
 
-class LoadTokens(Protocol):
+class LoadTokens(Hashable, Protocol):
     def __call__(self, stage: Stage, tile: Tile, operands: Any, thread: int) -> Stage:
         """The token warps fill in the tokens, and arrive once a thread. What a tile lacks is zeros."""
 
