@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 
 from emulate.architectures import ARCHITECTURES
 from numoe.engine.protocol import Backend
@@ -14,7 +15,8 @@ def cuda_backend(ordinal: int, arch: str) -> Backend:
     from ptx.runtime.cuda.device import CudaDevice
     from ptx.runtime.cuda.driver import begin_context
 
-    begin_context(ordinal)  # That takes about as long as importing the compiler.
+    if arch in ARCHITECTURES and find_spec("numba_cuda"):  # A context holds memory, so a refused GPU gets none.
+        begin_context(ordinal)  # That takes about as long as importing the compiler.
     return _kernel_backend(arch)("cuda", CudaDevice(gpus()[ordinal]), ordinal)
 
 

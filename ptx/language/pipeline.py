@@ -11,7 +11,7 @@ from typing import Any
 
 from numba.cuda import compiler, types, utils
 from numba.cuda.codegen import ExternalCodeLibrary
-from numba.cuda.core import typed_passes, untyped_passes
+from numba.cuda.core import ir_utils, typed_passes, untyped_passes
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.core.compiler_machinery import PassManager, register_pass
 from numba.cuda.cudadrv import nvvm
@@ -100,6 +100,10 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Any], inline: boo
 class _Lowering(typed_passes.BaseNativeLowering):
     _name = "ptx_language_lowering"
     lowering_class = LowerWithLines
+
+    def run_pass(self, state: Any) -> Any:
+        ir_utils.enforce_no_dels(state.func_ir)  # A deleted variable would read as zero.
+        return super().run_pass(state)
 
 
 class _Passes(PassManager):

@@ -98,6 +98,13 @@ def uneven_tuples(out: Pointer):
     store_4_floats_if(out, each(add, load_4_floats(out), (1.0, 2.0)), True)
 
 
+def a_deleted_variable(out: Pointer):
+    value = thread_index()
+    if value:
+        del value
+    store_int_if(out, value, True)
+
+
 MISTAKES = {
     no_annotation: (TypeError, "out of no_annotation is annotated with nothing"),
     an_array: (TypeError, "ndarray.*it must be int, float, Pointer"),
@@ -107,6 +114,7 @@ MISTAKES = {
     a_keyword: (TypeError, "takes no keyword arguments"),
     an_unknown_instruction: (ValueError, "does not assemble for sm_90.*frobnicate"),
     a_result: (TypeError, "void return type"),
+    a_deleted_variable: (Exception, "del value"),
 }
 
 

@@ -81,10 +81,12 @@ class Context:
 context = cache(Context)
 
 
+@cache
 def begin_context(ordinal: int) -> None:
     """Has a thread make a GPU's context. `context` waits for it inside the driver, and meets any error itself."""
-    device = check(driver.cuDeviceGet(ordinal))
-    with suppress(RuntimeError):  # No thread may start.
+    with suppress(RuntimeError):  # The driver is too old to use, or no thread may start.
+        check_driver_version()
+        device = check(driver.cuDeviceGet(ordinal))
         threading.Thread(target=driver.cuDevicePrimaryCtxRetain, args=(device,), name="numoe context").start()
 
 
