@@ -31,6 +31,7 @@ def capture(call: Callable[[], Any]) -> Captured:
         call()
         with torch.cuda.graph(graph, stream=stream):
             result = call()
+    vars(graph)["call"] = call  # A graph has only the addresses of the call's tensors, which must not be freed.
     return Captured(graph, result)
 
 
