@@ -4,7 +4,9 @@ from unittest import mock
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
 
 from numoe.bench import graphs
 
